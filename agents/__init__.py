@@ -1,0 +1,44 @@
+"""Pure learners, their networks and losses, and interventions on them."""
+
+from .distributions import Categorical, Gaussian, RouteThenControl
+from .episodes import episode_returns, force
+from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
+from .layers import MLP, Dense, RankProjector
+from .learner import Agent, Average, Learner, Stream
+from .policies import FlaxPolicy, MLPPolicy, Policy
+from .ppo import PPO, PPOState
+from .ppo_losses import SquaredError, Standardize
+from .probes import cross_talk
+from .two_step import TwoStepPolicy, measure_trap, route_probability, two_step_ppo
+
+__all__ = [
+    "MLP",
+    "PPO",
+    "Agent",
+    "Average",
+    "Batch",
+    "Categorical",
+    "Dense",
+    "FlaxPolicy",
+    "Freeze",
+    "Gaussian",
+    "Intervention",
+    "Learner",
+    "LossTerm",
+    "MLPPolicy",
+    "PPOState",
+    "Policy",
+    "RankProjector",
+    "RouteThenControl",
+    "SquaredError",
+    "Standardize",
+    "Stream",
+    "TwoStepPolicy",
+    "VisitationFloor",
+    "cross_talk",
+    "episode_returns",
+    "force",
+    "measure_trap",
+    "route_probability",
+    "two_step_ppo",
+]

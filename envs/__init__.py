@@ -1,0 +1,23 @@
+"""Pure environments, their contract, and adapters."""
+
+from .base import Env, Step
+from .batch import AutoReset
+from .checks import check
+from .gymnax_adapter import from_gymnax
+from .registry import make
+from .spaces import Box, Discrete, RouteAction, RouteControl
+from .two_step import TwoStep
+
+__all__ = [
+    "AutoReset",
+    "Box",
+    "Discrete",
+    "Env",
+    "RouteAction",
+    "RouteControl",
+    "Step",
+    "TwoStep",
+    "check",
+    "from_gymnax",
+    "make",
+]

@@ -1,0 +1,160 @@
+"""Flax layers for small, fast networks. They work in users' own modules too."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from scst_jax.envs.config import ConfigError
+
+
+@jax.custom_jvp
+def tanh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`jnp.tanh`, with a derivative that takes one pass over the activations."""
+    return jnp.tanh(x)
+
+
+tanh.defjvps(lambda tangent, y, _: tangent * (1 - y * y))
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": tanh, "relu": nn.relu, "silu": nn.silu}
+
+
+@jax.custom_jvp
+def _cpu_matmul(x: Float[Array, "batch inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    return x @ kernel
+
+
+def _kernel_tangent(tangent: Array, _: Array, x: Array, kernel: Array) -> Array:
+    """`x @ tangent`, written so that its transpose, the kernel's gradient, is a fast product.
+
+    XLA's CPU backend runs `x.T @ g` 2 to 15 times slower than a product whose left operand is stored by
+    rows. So the thinner of the two operands is really transposed; barriers stop XLA from undoing that.
+    """
+    inputs, outputs = kernel.shape
+    if inputs <= outputs:
+        return lax.dot_general(lax.optimization_barrier(x.T), tangent, (((0,), (0,)), ((), ())))
+    product = lax.dot_general(lax.optimization_barrier(tangent.T), x, (((1,), (1,)), ((), ())))
+    return lax.optimization_barrier(product).T
+
+
+_cpu_matmul.defjvps(lambda tangent, _, x, kernel: tangent @ kernel, _kernel_tangent)
+
+
+def matmul(x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    """`x @ kernel`, with a faster gradient on a CPU."""
+    if jax.default_backend() != "cpu":
+        return x @ kernel
+    return _cpu_matmul(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+
+
+def flatten(observation: PyTree) -> Float[Array, "batch features"]:
+    """A batch of observations, dicts included, as one float vector each."""
+    leaves = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves(observation)]
+    return jnp.concatenate(leaves, axis=-1)
+
+
+class LowRank(NamedTuple):
+    """The vectors `coordinates @ basis`, kept as factors so that `Dense` can skip the wide product."""
+
+    coordinates: Float[Array, "*batch rank"]
+    basis: Float[Array, "rank width"]
+
+
+def expand(x: Array | LowRank) -> Array:
+    return x.coordinates @ x.basis if isinstance(x, LowRank) else x
+
+
+class Dense(nn.Module):
+    """An orthogonally initialised layer over the concatenation of its inputs."""
+
+    features: int
+    activation: Callable[[Array], Array] | None = None
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Array | LowRank, context: Array | None = None) -> Float[Array, "*batch features"]:
+        width = x.basis.shape[-1] if isinstance(x, LowRank) else x.shape[-1]
+        fan_in = width + (0 if context is None else context.shape[-1])
+        weights = self.param("kernel", nn.initializers.orthogonal(self.gain), (fan_in, self.features), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, self.features, jnp.float32)
+        kernel = weights[:width]
+        if isinstance(x, LowRank):
+            x, kernel = x.coordinates, x.basis @ kernel
+        if context is not None:
+            x, kernel = jnp.concatenate([x, context], axis=-1), jnp.concatenate([kernel, weights[width:]])
+        y = matmul(x, kernel) + bias
+        return y if self.activation is None else self.activation(y)
+
+
+class MLP(nn.Module):
+    """Hidden layers named `hidden_0`, `hidden_1` and so on, each followed by the activation."""
+
+    widths: Sequence[int]
+    activation: Callable[[Array], Array] = tanh
+    gain: float = math.sqrt(2)
+
+    @nn.compact
+    def __call__(self, x: Any, context: Array | None = None) -> Float[Array, "*batch width"]:
+        for index, width in enumerate(self.widths):
+            x, context = Dense(width, self.activation, self.gain, name=f"hidden_{index}")(x, context), None
+        return x
+
+
+class Head(NamedTuple):
+    """One linear output of `Heads`."""
+
+    name: str
+    features: int
+    gain: float = 1.0
+    bias: Any = 0.0
+
+    def init(self, key: PRNGKeyArray, fan_in: int) -> dict[str, Array]:
+        kernel = nn.initializers.orthogonal(self.gain)(key, (fan_in, self.features), jnp.float32)
+        return {"kernel": kernel, "bias": jnp.full(self.features, self.bias, jnp.float32)}
+
+
+class Heads(nn.Module):
+    """Several linear heads, each with its own parameters, computed as one product."""
+
+    @nn.compact
+    def __call__(self, x: Array | LowRank, *heads: Head) -> dict[str, Array]:
+        x = expand(x)
+        params = [self.param(head.name, head.init, x.shape[-1]) for head in heads]
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *params)
+        y, outputs = matmul(x, joined["kernel"]) + joined["bias"], {}
+        for head in heads:
+            outputs[head.name], y = y[..., : head.features], y[..., head.features :]
+        return outputs
+
+
+class RankProjector(nn.Module):
+    """A fixed random orthogonal projection onto `rank` dimensions: less capacity, the same parameters.
+
+    One full basis is drawn per seed and kept in the `constants` collection, so the subspaces of different
+    ranks are nested, and a fork can change the rank.
+    """
+
+    rank: int
+    rescale: bool = False
+    """Multiply by sqrt(width / rank), which keeps the expected norm."""
+    factored: bool = False
+    """Return `LowRank` factors, which our `Dense` accepts."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch width"]) -> Array | LowRank:
+        width = x.shape[-1]
+        if not 1 <= self.rank <= width:
+            raise ConfigError(f"rank is {self.rank}, but must be from 1 to the layer's width, {width}.")
+        full = self.variable(
+            "constants", "basis", lambda: jax.random.orthogonal(self.make_rng("params"), width, dtype=jnp.float32)
+        )
+        if self.rank == width:
+            return x
+        basis = full.value[: self.rank]
+        factors = LowRank(matmul(x, basis.T), basis * (math.sqrt(width / self.rank) if self.rescale else 1))
+        return factors if self.factored else expand(factors)

@@ -1,0 +1,195 @@
+"""Actor-critic policies: `step` for acting, `unroll` for training."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from scst_jax.envs import Env
+from scst_jax.envs.batch import where
+from scst_jax.envs.config import Config, ConfigError, Count
+from scst_jax.envs.spaces import Box, Discrete, Space
+
+from .distributions import Categorical, Distribution, Gaussian, RouteThenControl, as_distribution
+from .layers import ACTIVATIONS, MLP, Head, Heads, LowRank, RankProjector, expand, flatten
+
+
+class Output(NamedTuple):
+    distribution: Distribution
+    value: Float[Array, " batch"]
+
+
+def merge_leading(tree: PyTree) -> PyTree:
+    """Turn (time, batch, ...) into (time * batch, ...)."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
+
+
+def repeat(tree: PyTree, size: int) -> PyTree:
+    """A batch of `size` copies."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), tree)
+
+
+def per_sample(output: Output) -> Output:
+    """Give a shared standard deviation the batch axis that every other leaf has."""
+
+    def widen(part: Any) -> Any:
+        if not isinstance(part, Gaussian):
+            return part
+        return Gaussian(part.mean, jnp.broadcast_to(part.log_std, part.mean.shape))
+
+    return jax.tree.map(widen, output, is_leaf=lambda part: isinstance(part, Gaussian))
+
+
+class _Compact(nn.Module):
+    """Gives a function a flax scope to create layers in."""
+
+    body: Callable[..., Any]
+
+    @nn.compact
+    def __call__(self, *inputs: PyTree) -> Any:
+        return self.body(*inputs)
+
+
+class LogStd(nn.Module):
+    """A free log standard deviation for each coordinate."""
+
+    size: int
+    initial: Any
+
+    @nn.compact
+    def __call__(self) -> Float[Array, " size"]:
+        return self.param("value", lambda _: jnp.full(self.size, self.initial, jnp.float32))
+
+
+class Policy(Config):
+    """A network and the way to run it. Unlike a bare flax module, its coefficients can be swept.
+
+    Subclasses write flax layers in `forward`, as in a compact module. A policy with memory also defines
+    `initial_carry`; its `forward` then takes the carry first and returns it first.
+    """
+
+    @property
+    def separate_critic(self) -> bool:
+        """Whether values are cheaper in one batch after the rollout than step by step beside the actions."""
+        return False
+
+    def validate_for(self, env: Env) -> None:
+        """Raise `ConfigError` if the policy cannot serve this environment."""
+
+    def initial_carry(self) -> PyTree:
+        """The memory at the start of one episode."""
+        return ()
+
+    def forward(self, *inputs: PyTree, space: Space) -> tuple[Any, ...]:
+        """`(distribution, value)` for a batch of observations."""
+        raise NotImplementedError
+
+    def module(self, space: Space) -> nn.Module:
+        return _Compact(functools.partial(self.forward, space=space))
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(jax.tree.leaves(self.initial_carry()))
+
+    def _inputs(self, carry: PyTree, observation: PyTree) -> tuple[PyTree, ...]:
+        return (carry, observation) if self.recurrent else (observation,)
+
+    def init(self, key: PRNGKeyArray, observation: PyTree, space: Space) -> dict[str, PyTree]:
+        """Flax variables, from a batch of one observation."""
+        return dict(self.module(space).init(key, *self._inputs(repeat(self.initial_carry(), 1), observation)))
+
+    def step(self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space) -> tuple[PyTree, Output]:
+        """One decision for each of a batch of observations."""
+        result = self.module(space).apply(variables, *self._inputs(carry, observation))
+        expected = ("carry", "distribution", "value")[not self.recurrent :]
+        if type(result) is not tuple or len(result) != len(expected):
+            raise ConfigError(f"The network must return a tuple ({', '.join(expected)}).")
+        carry, distribution, value = result if self.recurrent else (carry, *result)
+        batch = len(jax.tree.leaves(observation)[0])
+        if jnp.shape(value) not in ((batch,), (batch, 1)):
+            raise ConfigError(f"The network's value has shape {jnp.shape(value)} for a batch of {batch}.")
+        return carry, Output(as_distribution(distribution, space, batch), value.reshape(batch))
+
+    def unroll(
+        self, variables: PyTree, carry: PyTree, observations: PyTree, first: Bool[Array, "time batch"], space: Space
+    ) -> Output:
+        """Outputs for windows of steps, with time and batch merged. Memory is cleared where `first` is set."""
+        if not self.recurrent:
+            return self.step(variables, carry, merge_leading(observations), space)[1]
+
+        def advance(carry: PyTree, inputs: tuple[PyTree, Array]) -> tuple[PyTree, Output]:
+            observation, first = inputs
+            carry, output = self.step(variables, where(first, self.initial_carry(), carry), observation, space)
+            return carry, per_sample(output)
+
+        return merge_leading(jax.lax.scan(advance, carry, (observations, first))[1])
+
+    def activations(self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space) -> dict[str, Array]:
+        """Each layer's output by its path, such as `encoder` or `encoder/hidden_0`."""
+        _, captured = self.module(space).apply(
+            variables, *self._inputs(carry, observation), capture_intermediates=True, mutable="intermediates"
+        )
+        batch, layers = len(jax.tree.leaves(observation)[0]), {}
+        for (*path, _), calls in traverse_util.flatten_dict(captured["intermediates"]).items():
+            output = calls[-1]
+            if isinstance(output, tuple) and not isinstance(output, LowRank):
+                output = output[-1]  # A recurrent cell returns its carry, then its output.
+            for suffix, value in output.items() if isinstance(output, dict) else [(None, output)]:
+                if path and isinstance(value, jax.Array | LowRank) and expand(value).shape[:1] == (batch,):
+                    layers["/".join(path if suffix is None else [*path, suffix])] = expand(value)
+        return layers
+
+
+class FlaxPolicy(Policy):
+    """A user's own flax module, which maps a batch of observations to `(distribution, value)`.
+
+    A module with memory has a method `initial_carry()`, and maps `(carry, observation)` to
+    `(carry, distribution, value)`.
+    """
+
+    network: nn.Module
+
+    def initial_carry(self) -> PyTree:
+        return self.network.initial_carry() if hasattr(self.network, "initial_carry") else ()
+
+    def module(self, space: Space) -> nn.Module:
+        return self.network
+
+
+class MLPPolicy(Policy):
+    """Separate actor and critic MLPs, initialised as in Stable-Baselines3.
+
+    The layers are `encoder` (the actor's hidden layers), `projector` if there is a rank, `heads` and `critic`.
+    """
+
+    hidden: tuple[Count, ...] = (64, 64)
+    activation: Literal["tanh", "relu", "silu"] = "tanh"
+    rank: Count | None = None
+    """Project the encoder's output onto this many dimensions."""
+    initial_log_std: float = 0.0
+
+    separate_critic = True
+
+    def forward(self, *inputs: PyTree, space: Space) -> tuple[Distribution, Array]:
+        (observation,) = inputs
+        x, activation = flatten(observation), ACTIVATIONS[self.activation]
+        features = MLP(self.hidden, activation, name="encoder")(x)
+        if self.rank is not None:
+            features = RankProjector(self.rank, name="projector")(features)
+        value = Heads(name="value_head")(MLP(self.hidden, activation, name="critic")(x), Head("value", 1))["value"]
+
+        def gaussian(mean: Array) -> Gaussian:
+            return Gaussian(mean, LogStd(mean.shape[-1], self.initial_log_std, name="log_std")())
+
+        heads = Heads(name="heads")
+        if isinstance(space, Discrete):
+            return Categorical(heads(features, Head("logits", space.size, 0.01))["logits"]), value
+        if isinstance(space, Box):
+            return gaussian(heads(features, Head("mean", space.size, 0.01))["mean"]), value
+        y = heads(features, Head("route", space.routes, 0.01), Head("control", space.controls, 0.01))
+        return RouteThenControl(Categorical(y["route"]), gaussian(y["control"]), observation["routing"]), value

@@ -1,0 +1,390 @@
+"""Proximal policy optimisation (Schulman et al. 2017): `collect` a rollout, then `learn` from it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from scst_jax.envs.batch import AutoReset, Draws, Episodes, where
+from scst_jax.envs.checks import check_shapes
+from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative, unknown
+from scst_jax.envs.registry import as_env
+
+from .distributions import draw_noise
+from .episodes import episode_returns
+from .interventions import Batch, Intervention, Schedule
+from .learner import Actions, Agent, Average, Metrics, Stream
+from .minibatches import shuffles
+from .normalizer import Normalizer
+from .parameters import graft, map_named, signature
+from .policies import FlaxPolicy, MLPPolicy, Output, Policy, merge_leading, repeat
+from .ppo_losses import SquaredError, Standardize, clipped_surrogate
+from .returns import generalized_advantages
+
+DEFAULT_RATE = 3e-4
+
+
+class PPOState(NamedTuple):
+    params: PyTree
+    constants: dict[str, PyTree]
+    """The network's other flax collections, such as a projector's basis."""
+    optimizer: optax.OptState
+    normalizer: Normalizer | None
+    episodes: Episodes
+    carry: PyTree
+    slots: tuple[PyTree, ...]
+    """One for each intervention."""
+    key: PRNGKeyArray
+    """The seed's key. It never changes: each stream is derived from it and the iteration."""
+    iteration: Int[Array, ""]
+    """The latest update, which tells evaluation what interventions are on."""
+
+
+class Trajectory(NamedTuple):
+    observation: PyTree
+    """As the network saw it, after any normalisation."""
+    info: dict[str, Array]
+    first: Bool[Array, "time envs"]
+    action: PyTree
+    log_prob: Float[Array, "time envs"]
+    value: Float[Array, "time envs"]
+    reward: Float[Array, "time envs"]
+    terminated: Bool[Array, "time envs"]
+    truncated: Bool[Array, "time envs"]
+    next_value: Float[Array, "time envs"]
+    """The value of the true next observation, wherever the step did not terminate."""
+    carry: PyTree
+    """The policy's memory at the start of each window."""
+
+
+class Minibatch(NamedTuple):
+    trajectory: Trajectory
+    advantage: Float[Array, "time windows"]
+    target: Float[Array, "time windows"]
+    key: PRNGKeyArray
+
+
+class PPO(Agent):
+    """PPO for discrete, continuous and route-then-control actions.
+
+    The losses, the network and their coefficients default to Stable-Baselines3's. The batch defaults to its
+    2,048 steps too, but from 16 environments and in 4 epochs of 4 minibatches.
+    """
+
+    network: Policy = MLPPolicy()
+    """A `Policy`, or a flax module as `FlaxPolicy` describes."""
+    num_envs: Count = 16
+    rollout_steps: Count = 128
+    epochs: Count = 4
+    minibatches: Count = 4
+    sequence_length: Count = 1
+    """Minibatches are made of windows of this many steps. A policy with memory learns across no more."""
+    learning_rate: NonNegative | Callable[..., Any] = DEFAULT_RATE
+    """A number, or an optax schedule over minibatch steps."""
+    learning_rate_scales: dict[str, NonNegative] = dataclasses.field(default_factory=dict)
+    """Multipliers for named layers."""
+    optimizer: optax.GradientTransformation | Callable[..., Any] | None = None
+    """Replaces Adam: a function of the learning rate such as `optax.adamw`, or a finished optimiser."""
+    adam_eps: NonNegative = 1e-5
+    max_grad_norm: NonNegative | None = 0.5
+    discount: Fraction = 0.99
+    gae_lambda: Fraction = 0.95
+    target_lambda: Fraction | None = None
+    """The lambda of the value targets, if it is not `gae_lambda`."""
+    clip: NonNegative = 0.2
+    value_coef: NonNegative = 0.5
+    entropy_coef: float = 0.0
+    value_loss: Callable[[Array, Array, Array], Array] = SquaredError()
+    advantages: Callable[[Array], Array] | None = Standardize()
+    """Applied to each epoch's advantages, of shape (minibatches, time, windows)."""
+    normalize_observations: bool = False
+    interventions: tuple[Intervention, ...] = ()
+    eval_episodes: Count = 16
+    eval_actions: Actions = "sample"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "env", as_env(self.env))
+        if isinstance(self.network, nn.Module):
+            object.__setattr__(self, "network", FlaxPolicy(self.network))
+
+    def validate(self) -> None:
+        if self.rollout_steps % self.sequence_length:
+            raise ConfigError(
+                f"sequence_length is {self.sequence_length}, but must divide rollout_steps, {self.rollout_steps}."
+            )
+        if self._windows % self.minibatches:
+            raise ConfigError(
+                f"minibatches is {self.minibatches}, but must divide the batch of {self._windows} "
+                "(num_envs * rollout_steps / sequence_length)."
+            )
+        if self.network.recurrent and self.sequence_length == 1 < self.rollout_steps:
+            raise ConfigError("The network has memory, which it cannot learn to use with sequence_length=1.")
+        if isinstance(self.optimizer, optax.GradientTransformation) and self.learning_rate != DEFAULT_RATE:
+            raise ConfigError(
+                f"learning_rate is {self.learning_rate}, but a finished optimizer has its own rate. "
+                "Pass a function of the rate, such as optimizer=optax.adamw."
+            )
+        check_shapes(self.env)
+        self.network.validate_for(self.env)
+        for intervention in self.interventions:
+            intervention.validate_for(self.env)
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+    @property
+    def _windows(self) -> int:
+        return self.steps_per_update // self.sequence_length
+
+    # The learner contract
+
+    def init(self, key: PRNGKeyArray) -> PPOState:
+        return self._with_slots(self._fresh(key), jnp.int32(0))
+
+    def update(self, state: PPOState, iteration: Int[Array, ""]) -> tuple[PPOState, Metrics]:
+        state, trajectory, played = self.collect(state, iteration)
+        state, learned = self.learn(state, trajectory, iteration)
+        return state, played | learned
+
+    def evaluate(self, state: PPOState, key: PRNGKeyArray) -> dict[str, Float[Array, ""]]:
+        returns, lengths = episode_returns(self, state, key, self.eval_episodes, self.eval_actions)
+        return {"eval_return": returns.mean(), "eval_length": lengths.mean()}
+
+    def adopt(self, state: PPOState, iteration: Int[Array, ""]) -> PPOState:
+        """Keep all that fits. Episodes restart only if their shapes have changed."""
+        fresh = self._fresh(state.key)
+        if signature((state.episodes, state.carry)) != signature((fresh.episodes, fresh.carry)):
+            state = state._replace(episodes=fresh.episodes, carry=fresh.carry)
+        parts = ("constants", "optimizer", "normalizer")
+        state = state._replace(**{part: graft(getattr(fresh, part), getattr(state, part)) for part in parts})
+        if signature(state.params) != signature(fresh.params):
+            return state  # The runner says which parameters differ.
+        return self._with_slots(state, iteration)
+
+    def _fresh(self, key: PRNGKeyArray) -> PPOState:
+        episodes = AutoReset(self.env, self.num_envs).reset(Stream.STARTS.key(key))
+        example = jax.tree.map(lambda x: x[:1], episodes.observation)
+        constants = self.network.init(Stream.NETWORK.key(key), example, self.env.action_space)
+        params = constants.pop("params")
+        normalizer = Normalizer.init(example) if self.normalize_observations else None
+        carry = repeat(self.initial_carry(), self.num_envs)
+        optimizer = self._optimizer().init(params)
+        return PPOState(params, constants, optimizer, normalizer, episodes, carry, (), key, jnp.int32(0))
+
+    def _with_slots(self, state: PPOState, iteration: Int[Array, ""]) -> PPOState:
+        """Fill the slots of the interventions that have none yet."""
+
+        def sample() -> Batch:
+            _, trajectory, _ = self.collect(state, iteration)
+            return self._batch(state, state.params, trajectory, Stream.INTERVENTIONS.key(state.key, iteration))
+
+        new = tuple(intervention.init(sample) for intervention in self.interventions[len(state.slots) :])
+        return state._replace(slots=state.slots + new)
+
+    # Acting
+
+    def initial_carry(self) -> PyTree:
+        return self.network.initial_carry()
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> PyTree:
+        return draw_noise(self.env.action_space, key, shape)
+
+    def policy(self, state: PPOState, observation: PyTree, carry: PyTree = ()) -> tuple[PyTree, Output]:
+        """The next carry, and the action distribution and value, for a batch of raw observations."""
+        return self._step(state, carry, _normalized(state, observation), self._schedule(state.iteration))
+
+    def act(
+        self, state: PPOState, carry: PyTree, observation: PyTree, noise: PyTree, actions: Actions = "sample"
+    ) -> tuple[PyTree, PyTree]:
+        carry, output = self.policy(state, observation, carry)
+        return carry, output.distribution.draw(noise, actions)
+
+    def activations(self, state: PPOState, carry: PyTree, observation: PyTree) -> dict[str, Array]:
+        variables = _variables(state, state.params)
+        return self.network.activations(variables, carry, _normalized(state, observation), self.env.action_space)
+
+    def _schedule(self, iteration: Int[Array, ""]) -> Schedule:
+        return Schedule(self.interventions, iteration, self.steps_per_update)
+
+    def _step(self, state: PPOState, carry: PyTree, seen: PyTree, schedule: Schedule) -> tuple[PyTree, Output]:
+        carry, output = self.network.step(_variables(state, state.params), carry, seen, self.env.action_space)
+        return carry, Output(schedule.distribution(output.distribution), output.value)
+
+    def collect(self, state: PPOState, iteration: Int[Array, ""]) -> tuple[PPOState, Trajectory, Metrics]:
+        """Act for `rollout_steps` steps in every environment."""
+        envs, schedule = AutoReset(self.env, self.num_envs), self._schedule(iteration)
+        shape = (self.rollout_steps, self.num_envs)
+
+        def values(carry: PyTree, observation: PyTree, wanted: Bool[Array, "..."] | None = None) -> Array:
+            def compute() -> Array:
+                return self._step(state, carry, _normalized(state, observation), schedule)[1].value
+
+            if wanted is None:
+                return compute()
+            return jax.lax.cond(wanted.any(), compute, lambda: jnp.zeros(wanted.size, jnp.float32))
+
+        def advance(now: tuple[Episodes, PyTree], inputs: tuple[Draws, PyTree]) -> tuple[Any, Any]:
+            (episodes, carry), (draws, noise) = now, inputs
+            seen = _normalized(state, episodes.observation)
+            carry, (distribution, value) = self._step(state, carry, seen, schedule)
+            action = distribution.draw(noise)
+            following, ended, step = envs.step(episodes, action, draws)
+            transition = Trajectory(
+                seen,
+                jax.vmap(self.env.info)(episodes.state),
+                episodes.length == 0,
+                action,
+                distribution.log_prob(action),
+                value,
+                step.reward,
+                step.terminated,
+                step.truncated,
+                next_value=value if self.network.separate_critic else values(carry, step.observation, step.truncated),
+                carry=(),
+            )
+            carry = where(step.terminated | step.truncated, self.initial_carry(), carry)
+            return (following, carry), (transition, episodes.observation, ended._replace(state=()))
+
+        inputs = (
+            envs.draw(Stream.ENVIRONMENT.key(state.key, iteration), self.rollout_steps),
+            self.noise(Stream.ACTIONS.key(state.key, iteration), shape),
+        )
+        (episodes, carry), (trajectory, raw, ended), carries = self._scan(advance, (state.episodes, state.carry), inputs)
+
+        value, at_cut = trajectory.value, trajectory.next_value
+        if self.network.separate_critic:
+            value = values((), merge_leading(raw)).reshape(shape)
+            at_cut = values((), merge_leading(ended.observation), trajectory.truncated).reshape(shape)
+        following = jnp.concatenate([value[1:], values(carry, episodes.observation)[None]])
+        next_value = jnp.where(trajectory.truncated, at_cut, following)
+
+        done = trajectory.terminated | trajectory.truncated
+        metrics: Metrics = {
+            "train_return": Average(jnp.where(done, ended.total_reward, 0).sum(), done.sum()),
+            "train_length": Average(jnp.where(done, ended.length, 0).sum(), done.sum()),
+        }
+        normalizer = state.normalizer and state.normalizer.update(merge_leading(raw))
+        state = state._replace(episodes=episodes, carry=carry, normalizer=normalizer, iteration=iteration)
+        return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
+
+    def _scan(self, advance: Callable[..., Any], start: tuple[Episodes, PyTree], inputs: PyTree) -> tuple[Any, ...]:
+        """Scan over the rollout, also keeping the policy's memory at the start of each window."""
+        if not self.network.recurrent:
+            return *jax.lax.scan(advance, start, inputs), ()
+
+        def window(now: tuple[Episodes, PyTree], inputs: PyTree) -> tuple[Any, Any]:
+            later, outputs = jax.lax.scan(advance, now, inputs)
+            return later, (outputs, now[1])
+
+        inputs = jax.tree.map(lambda x: x.reshape(-1, self.sequence_length, *x.shape[1:]), inputs)
+        end, (outputs, carries) = jax.lax.scan(window, start, inputs)
+        return end, merge_leading(outputs), carries
+
+    # Learning
+
+    def learn(self, state: PPOState, trajectory: Trajectory, iteration: Int[Array, ""]) -> tuple[PPOState, Metrics]:
+        """Take `epochs` passes over a trajectory."""
+        schedule, optimizer = self._schedule(iteration), self._optimizer()
+        t = trajectory
+        estimate = functools.partial(
+            generalized_advantages, t.reward, t.value, t.next_value, t.terminated, t.truncated, self.discount
+        )
+        advantage = estimate(self.gae_lambda)
+        target = t.value + (advantage if self.target_lambda is None else estimate(self.target_lambda))
+
+        def by_window(x: Array) -> Array:
+            x = x.reshape(-1, self.sequence_length, *x.shape[1:]).swapaxes(0, 1)
+            return x.reshape(self.sequence_length, self._windows, *x.shape[3:])
+
+        windows, advantage, target = jax.tree.map(by_window, (t._replace(carry=()), advantage, target))
+        carries = merge_leading(t.carry)
+
+        def descend(now: tuple[PyTree, optax.OptState], inputs: tuple[Array, Array, PRNGKeyArray]) -> tuple[Any, Any]:
+            (params, moments), (indices, advantage, key) = now, inputs
+            chosen, targets = jax.tree.map(lambda x: _take(x, indices, 1), (windows, target))
+            chosen = chosen._replace(carry=jax.tree.map(lambda x: _take(x, indices, 0), carries))
+            minibatch = Minibatch(chosen, advantage, targets, key)
+            gradients, metrics = jax.grad(self.loss, has_aux=True)(params, state, minibatch, schedule)
+            gradients = schedule.mask(gradients)
+            if self.max_grad_norm is not None:
+                metrics["gradient_norm"] = optax.tree.norm(gradients)
+                scale = jnp.minimum(1, self.max_grad_norm / (metrics["gradient_norm"] + 1e-6))
+                gradients = optax.tree.scale(scale, gradients)
+            updates, moments = optimizer.update(gradients, moments, params)
+            for name, factor in self.learning_rate_scales.items():
+                updates = map_named(functools.partial(jnp.multiply, factor), updates, [name])
+            return (optax.apply_updates(params, schedule.mask(updates)), moments), metrics
+
+        order = shuffles(Stream.MINIBATCHES.key(state.key, iteration), self.epochs, self._windows)
+        order = order.reshape(self.epochs, self.minibatches, -1)
+        advantages = jnp.moveaxis(_take(advantage, order, 1), 0, 2)
+        if self.advantages is not None:
+            advantages = jax.vmap(self.advantages)(advantages)
+        keys = jax.random.split(Stream.INTERVENTIONS.key(state.key, iteration), order.shape[:2])
+        (params, moments), metrics = jax.lax.scan(
+            descend, (state.params, state.optimizer), merge_leading((order, advantages, keys))
+        )
+        metrics = jax.tree.map(jnp.mean, metrics) | {"parameter_norm": optax.tree.norm(params)}
+        return state._replace(params=params, optimizer=moments), metrics
+
+    def loss(
+        self, params: PyTree, state: PPOState, minibatch: Minibatch, schedule: Schedule
+    ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        """The objective on one minibatch, and its metrics."""
+        t = minibatch.trajectory
+        distribution, value = self.network.unroll(
+            _variables(state, params), t.carry, t.observation, t.first, self.env.action_space
+        )
+        distribution = schedule.distribution(distribution)
+        log_ratio = distribution.log_prob(merge_leading(t.action)) - t.log_prob.ravel()
+        ratio, entropy = jnp.exp(log_ratio), distribution.entropy()
+        losses = {
+            "policy": clipped_surrogate(ratio, minibatch.advantage.ravel(), self.clip),
+            "value": self.value_coef * self.value_loss(value, minibatch.target.ravel(), t.value.ravel()),
+            "entropy": -self.entropy_coef * entropy,
+        }
+        losses = schedule.losses(losses, self._batch(state, params, t, minibatch.key), state.slots)
+        terms = {f"{name}_loss": jnp.mean(term) for name, term in losses.items()}
+        diagnostics = {
+            "entropy": entropy.mean(),
+            "approx_kl": (ratio - 1 - log_ratio).mean(),
+            "clip_fraction": (jnp.abs(ratio - 1) > self.clip).mean(dtype=jnp.float32),
+        }
+        return sum(terms.values(), jnp.float32(0)), terms | diagnostics
+
+    def _batch(self, state: PPOState, params: PyTree, trajectory: Trajectory, key: PRNGKeyArray) -> Batch:
+        def layer(name: str, params: PyTree, seen: PyTree) -> Array:
+            carry = repeat(self.initial_carry(), len(jax.tree.leaves(seen)[0]))
+            layers = self.network.activations(_variables(state, params), carry, seen, self.env.action_space)
+            if name not in layers:
+                raise unknown("layer", name, layers)
+            return layers[name]
+
+        return Batch(params, merge_leading(trajectory.observation), merge_leading(trajectory.info), layer, key)
+
+    def _optimizer(self) -> optax.GradientTransformation:
+        if self.optimizer is None:
+            return optax.adam(self.learning_rate, eps=self.adam_eps)
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            return self.optimizer
+        return self.optimizer(self.learning_rate)
+
+
+def _variables(state: PPOState, params: PyTree) -> dict[str, PyTree]:
+    return {"params": params, **state.constants}
+
+
+def _normalized(state: PPOState, observation: PyTree) -> PyTree:
+    return observation if state.normalizer is None else state.normalizer(observation)
+
+
+def _take(x: Array, indices: Int[Array, "..."], axis: int) -> Array:
+    return x.at[(slice(None),) * axis + (indices,)].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,29 @@
+"""Return estimators."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+
+def generalized_advantages(
+    reward: Float[Array, "time *batch"],
+    value: Float[Array, "time *batch"],
+    next_value: Float[Array, "time *batch"],
+    terminated: Bool[Array, "time *batch"],
+    truncated: Bool[Array, "time *batch"],
+    discount: Float[ArrayLike, ""],
+    decay: Float[ArrayLike, ""],
+) -> Float[Array, "time *batch"]:
+    """GAE (Schulman et al. 2016, Equation 16) with lambda = `decay`. Adding `value` gives lambda-returns.
+
+    `next_value[t]` is the value of the true observation after step t. A truncated step bootstraps from it
+    and a terminated one does not; neither looks into the next episode.
+    """
+    errors = reward + discount * jnp.where(terminated, 0, next_value) - value
+
+    def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, done = inputs
+        advantage = error + discount * decay * jnp.where(done, 0, later)
+        return advantage, advantage
+
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, terminated | truncated), reverse=True)[1]

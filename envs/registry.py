@@ -1,0 +1,35 @@
+"""Environments by name."""
+
+from typing import Any
+
+from .base import Env
+from .config import ConfigError, override, unknown
+from .gymnax_adapter import from_gymnax, make_gymnax
+from .two_step import TwoStep
+
+NATIVE: dict[str, type[Env]] = {"two-step": TwoStep}
+ADAPTERS = {"gymnax": make_gymnax}
+
+
+def make(name: str, **settings: Any) -> Env:
+    """An environment by name: `make("two-step", delta=0.3)` or `make("gymnax/CartPole-v1", gravity=5.0)`."""
+    if name in NATIVE:
+        return override(NATIVE[name](), settings)
+    family, _, member = name.partition("/")
+    if family in ADAPTERS:
+        return ADAPTERS[family](member, **settings)
+    raise unknown("environment", name, [*NATIVE, *(f"{family}/{member or name}" for family in ADAPTERS)])
+
+
+def as_env(env: Any) -> Env:
+    """Accept one of our environments, a name, a gymnax instance, or the pair that `gymnax.make` returns."""
+    if isinstance(env, Env):
+        return env
+    if isinstance(env, str):
+        return make(env)
+    arguments = env if isinstance(env, tuple) else (env,)
+    if hasattr(arguments[0], "default_params") and not isinstance(arguments[0], type):
+        return from_gymnax(*arguments)
+    raise ConfigError(
+        f"env is {env!r}, but must be an instance of an envs.Env subclass, a gymnax environment or a name."
+    )
