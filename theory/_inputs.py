@@ -74,9 +74,9 @@ def require_policy(name: str, policy: Any, actions: int) -> None:
 
 def floats(*values: Any) -> list[Array]:
     """The arguments as arrays of one floating dtype, float32 at least. Python numbers follow the arrays."""
-    arrays = [jnp.asarray(value) for value in values]
+    arrays = [leaf for leaf in jax.tree.leaves(values) if hasattr(leaf, "dtype")]
     dtype = jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)
-    return [array.astype(dtype) for array in arrays]
+    return [jnp.asarray(value).astype(dtype) for value in values]
 
 
 def void_unless(valid: Any, result: Result) -> Result:
@@ -87,6 +87,13 @@ def void_unless(valid: Any, result: Result) -> Result:
         return jnp.where(lanes, leaf, jnp.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else False)
 
     return jax.tree.map(void, result)
+
+
+def _one_leaf(value: Any) -> Any:
+    """`jit` would take a list apart, and compile 0 and 0.0 separately."""
+    if isinstance(value, list | tuple):
+        return jnp.asarray(value)
+    return float(value) if isinstance(value, int) else value
 
 
 def lanewise(**ranges: Range) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
@@ -115,8 +122,7 @@ def lanewise(**ranges: Range) -> Callable[[Callable[..., Result]], Callable[...,
             bound.apply_defaults()
             for name, value in bound.arguments.items():
                 require(name, value, ranges[name], allow_nan=True)
-            # 0 and 0.0 would otherwise compile separately.
-            return compiled(*(float(value) if isinstance(value, int) else value for value in bound.args))
+            return compiled(*map(_one_leaf, bound.args))
 
         return checked
 

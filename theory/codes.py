@@ -109,15 +109,28 @@ def loss_tolerance(weights: Weights) -> Array:
 def best_code(weights: Weights, starts: Starts, steps: int) -> tuple[Code, Array]:
     """The best of the descents from `starts`, with implicit derivatives, and whether it converged."""
     fixed = jax.lax.stop_gradient(weights)
+    starts = jnp.concatenate([greedy_code(fixed, starts[0].astype(fixed.dtype))[None], starts[1:]])
     # Small problems share one loop. Large ones go singly, to stay in cache and stop when each is done.
     batch = min(len(starts), max(1, 2**14 // fixed.size))
-    codes, converged = jax.lax.map(
-        lambda start: descend(fixed, start.astype(fixed.dtype), steps), starts, batch_size=batch
-    )
+    codes, converged = jax.lax.map(lambda start: descend(fixed, start, steps), starts, batch_size=batch)
     losses = jax.vmap(interference, (0, None))(codes, fixed)
     best = jnp.argmin(losses + jnp.where(converged, 0, loss_tolerance(fixed)))
     # Conjugate gradients may diverge away from a minimum, and a failed lane must not spread NaN.
     return _track_optimum(jnp.where(converged[best], weights, 0), codes[best]), converged[best]
+
+
+@jax.jit
+def greedy_code(weights: Weights, noise: Code) -> Code:
+    """A start near the code that gives each feature in turn, commonest first, the axis that costs it least.
+
+    Random starts let a large group of rare features spread over several axes, a local minimum.
+    """
+
+    def place(code: Code, feature: Array) -> tuple[Code, None]:
+        return code.at[jnp.argmin(matmul(code, weights[feature])), feature].set(1), None
+
+    code = jax.lax.scan(place, jnp.zeros_like(noise), jnp.argsort(-weights.sum(axis=0)))[0]
+    return code + 0.03 * unit_columns(noise)
 
 
 class _Descent(NamedTuple):

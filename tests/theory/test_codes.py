@@ -54,12 +54,17 @@ def test_scipy_beats_neither_the_fit_nor_the_bound(local_optima, entries, dim):
     )
 
 
-def test_a_local_optimum_is_not_certified():
-    law = theory.odd_cycle(15).laws[0]
-    fits = [theory.fit_code(law, 2, starts=1, key=jax.random.key(seed)) for seed in range(40)]
-    is_global = [bool(fit.loss < 1 - np.cos(np.pi / 15) + 1e-6) for fit in fits]
+def test_a_local_optimum_is_not_certified(rng):
+    law, least = theory.odd_cycle(15).laws[0], 1 - np.cos(np.pi / 15)
+    fits = [theory.fit_code(law[np.ix_(*[rng.permutation(15)] * 2)], 2, starts=1) for _ in range(40)]
+    is_global = [bool(fit.loss < least + 1e-6) for fit in fits]
     assert 0 < sum(is_global) < len(fits)
     assert [bool(fit.certified) for fit in fits] == is_global
+
+
+def test_a_large_group_of_rare_features_is_kept_on_one_axis():
+    task = theory.unequal_frequency_partition(64, 16)
+    assert theory.fit_code(task.laws[1], 16, starts=1).loss < 1e-15
 
 
 def test_an_unfinished_descent_is_not_a_solution():
