@@ -3,6 +3,7 @@
 Results are numbered as in the paper on self-confirming superposition traps; docs/theory.md maps them.
 """
 
+from .actors import Interventions
 from .blocks import block_encoder, block_losses
 from .bounds import lower_bound
 from .closed_forms import (
@@ -28,7 +29,24 @@ from .constructions import (
     trap_exists,
     unequal_frequency_partition,
 )
+from .diagnosis import Diagnosis, Margins, diagnose
 from .dimensions import DimensionBounds, dimension_bounds
+from .finite_actions import (
+    ascent_rate,
+    best_response,
+    endpoint_slopes,
+    envelope_return,
+    envelope_slope,
+    invasion_margins,
+    joint_deficit,
+    joint_radius,
+    ranking_error_bound,
+    replay_margin,
+    reversal_cost,
+    separate_returns,
+    sufficient_replay_fraction,
+)
+from .flows import Linearisation, Trajectory, exact_flow, finite_rate_flow, linearise
 from .laws import check_laws, estimate_frequencies, estimate_laws, pair_law, uniform_law, with_full_support
 from .losses import (
     Decomposition,
@@ -40,6 +58,7 @@ from .losses import (
     overlaps,
     unit_columns,
 )
+from .models import Model, angle_model, code_response, table_response, three_feature_response, tied_model
 from .separators import (
     Equilibria,
     critical_entropy,
@@ -50,39 +69,60 @@ from .separators import (
     separator,
     trapped_fraction,
 )
+from .tabulation import tabulate
 from .untied import UntiedOptimum, untied_optimum, untied_order_parameter
 
 __all__ = [
     "PHASE_BOUNDARIES",
     "Construction",
     "Decomposition",
+    "Diagnosis",
     "DimensionBounds",
     "Equilibria",
     "Fit",
     "Frame",
+    "Interventions",
+    "Linearisation",
+    "Margins",
+    "Model",
+    "Trajectory",
     "UntiedOptimum",
     "action_losses",
     "adapted_return",
+    "angle_model",
+    "ascent_rate",
     "bayes_control",
+    "best_response",
     "block_encoder",
     "block_losses",
     "check_laws",
+    "code_response",
     "codimension_one_lift",
     "construct_trap",
     "critical_entropy",
     "critical_overlap_penalty",
     "critical_replay_fraction",
     "decompose",
+    "diagnose",
     "dimension_bounds",
+    "endpoint_slopes",
+    "envelope_return",
+    "envelope_slope",
     "equal_frequency_partition",
     "equilibria",
     "escape_margin",
     "estimate_frequencies",
     "estimate_laws",
+    "exact_flow",
+    "finite_rate_flow",
     "fit_code",
     "fitting_weights",
     "four_in_three",
     "interference",
+    "invasion_margins",
+    "joint_deficit",
+    "joint_radius",
+    "linearise",
     "lower_bound",
     "matching_complement",
     "matching_loss",
@@ -93,9 +133,18 @@ __all__ = [
     "overlaps",
     "pair_law",
     "partition_task",
+    "ranking_error_bound",
+    "replay_margin",
+    "reversal_cost",
+    "separate_returns",
     "separator",
+    "sufficient_replay_fraction",
+    "table_response",
+    "tabulate",
     "three_feature_frame",
+    "three_feature_response",
     "three_feature_task",
+    "tied_model",
     "trap_exists",
     "trapped_fraction",
     "unequal_frequency_partition",
