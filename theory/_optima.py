@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from .codes import descend, greedy_code
+from ._descent import descend, greedy_code
 from .laws import Law, Laws
 
 Start = Float[ArrayLike, "dim features"]

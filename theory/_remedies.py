@@ -63,5 +63,7 @@ def _least_share(
 
     for low, high in zip((0.0, *shares), shares, strict=False):
         if lead(high) <= 0:
-            return brentq(lead, low, high, xtol=1e-9, rtol=1e-8 if tries > 1 else 1e-2)
+            brentq(lead, low, high, xtol=1e-9, rtol=1e-8 if tries > 1 else 1e-2)
+            # The lead may jump, so answer with the side of the root at which it was seen to be lost.
+            return min(share for share in fitted if lead(share) <= 0)
     return math.inf

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from ._descent import descend, greedy_code
 from ._inputs import (
     FINITE,
     NONNEGATIVE,
@@ -117,59 +118,6 @@ def best_code(weights: Weights, starts: Starts, steps: int) -> tuple[Code, Array
     best = jnp.argmin(losses + jnp.where(converged, 0, loss_tolerance(fixed)))
     # Conjugate gradients may diverge away from a minimum, and a failed lane must not spread NaN.
     return _track_optimum(jnp.where(converged[best], weights, 0), codes[best]), converged[best]
-
-
-@jax.jit
-def greedy_code(weights: Weights, noise: Code) -> Code:
-    """A start near the code that gives each feature in turn, commonest first, the axis that costs it least.
-
-    Random starts let a large group of rare features spread over several axes, a local minimum.
-    """
-
-    def place(code: Code, feature: Array) -> tuple[Code, None]:
-        return code.at[jnp.argmin(matmul(code, weights[feature])), feature].set(1), None
-
-    code = jax.lax.scan(place, jnp.zeros_like(noise), jnp.argsort(-weights.sum(axis=0)))[0]
-    return code + 0.03 * unit_columns(noise)
-
-
-class _Descent(NamedTuple):
-    step: Array
-    code: Code
-    ahead: Code
-    run: Array  # steps since momentum was last dropped
-    residual: Array
-
-
-@jax.jit
-def descend(weights: Weights, start: Code, steps: int) -> tuple[Code, Bool[Array, ""]]:
-    """A local minimum, by Nesterov's method on the product of spheres with adaptive restarts.
-
-    It never compares losses, so unlike a line search it resolves the code to rounding and not to its
-    square root. Each column's step is scaled by a bound on its curvature: rare features converge as fast
-    as common ones.
-    """
-    tolerance = 16 * jnp.finfo(weights.dtype).eps ** 0.9
-    total = jnp.sum(jnp.abs(weights), axis=0)
-    total = jnp.where(total > 0, total, 1)
-
-    def iterate(state: _Descent) -> _Descent:
-        gram = matmul(state.ahead.T, state.ahead)
-        pull = matmul(state.ahead, weights * gram)
-        tangent = pull - state.ahead * jnp.sum(state.ahead * pull, axis=0)
-        move = tangent / (2 * total)
-        code = unit_columns(state.ahead - move)
-        run = jnp.where(jnp.sum(tangent * (code - state.code)) > 0, 0, state.run + 1)
-        ahead = unit_columns(code + run / (run + 3) * (code - state.code))
-        return _Descent(state.step + 1, code, ahead, run, jnp.max(jnp.abs(move)))
-
-    code, zero = unit_columns(start), jnp.zeros((), start.dtype)
-    end = jax.lax.while_loop(
-        lambda state: (state.step < steps) & (state.residual > tolerance),
-        iterate,
-        _Descent(jnp.array(0), code, code, zero, zero + 1),
-    )
-    return end.code, end.residual <= jnp.maximum(tolerance, 1e-8)
 
 
 def _track_optimum(weights: Weights, optimum: Code) -> Code:
