@@ -28,7 +28,9 @@ class Categorical(NamedTuple):
     def probs(self) -> Float[Array, "*batch actions"]:
         return jax.nn.softmax(self.logits)
 
-    def draw(self, gumbel: Float[Array, "*batch actions"], actions: Actions = "sample") -> Int[Array, "*batch"]:
+    def draw(
+        self, gumbel: Float[Array, "*batch actions"], actions: Actions = "sample"
+    ) -> Int[Array, "*batch"]:
         return jnp.argmax(self.logits + (0 if actions == "greedy" else gumbel), axis=-1).astype(jnp.int32)
 
     def log_prob(self, action: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
@@ -47,7 +49,9 @@ class Gaussian(NamedTuple):
     mean: Float[Array, "*batch size"]
     log_std: Float[Array, "*#batch size"]
 
-    def draw(self, normal: Float[Array, "*batch size"], actions: Actions = "sample") -> Float[Array, "*batch size"]:
+    def draw(
+        self, normal: Float[Array, "*batch size"], actions: Actions = "sample"
+    ) -> Float[Array, "*batch size"]:
         return self.mean + jnp.exp(self.log_std) * normal if actions == "sample" else self.mean
 
     def log_prob(self, action: Float[Array, "*batch size"]) -> Float[Array, "*batch"]:
@@ -69,7 +73,9 @@ class RouteThenControl(NamedTuple):
         return RouteAction(self.route.draw(noise.route, actions), self.control.draw(noise.control, actions))
 
     def log_prob(self, action: RouteAction) -> Float[Array, "*batch"]:
-        return jnp.where(self.routing, self.route.log_prob(action.route), self.control.log_prob(action.control))
+        return jnp.where(
+            self.routing, self.route.log_prob(action.route), self.control.log_prob(action.control)
+        )
 
     def entropy(self) -> Float[Array, "*batch"]:
         return jnp.where(self.routing, self.route.entropy(), self.control.entropy())
@@ -86,7 +92,8 @@ def draw_noise(space: Space, key: PRNGKeyArray, shape: tuple[int, ...]) -> PyTre
         return jax.random.normal(key, (*shape, space.size), jnp.float32)
     route_key, control_key = jax.random.split(key)
     return RouteAction(
-        draw_noise(Discrete(space.routes), route_key, shape), draw_noise(Box(space.controls), control_key, shape)
+        draw_noise(Discrete(space.routes), route_key, shape),
+        draw_noise(Box(space.controls), control_key, shape),
     )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,12 @@ class Intervention(Config):
         if self.until is not None and self.until < self.start:
             raise ConfigError(f"{type(self).__name__} has until={self.until}, before start={self.start}.")
 
+    def counted_from(self, update: int, steps_per_update: int) -> Self:
+        """The same remaining window, restated as if attached at `update`."""
+        elapsed = (update - self.attached_at) * steps_per_update
+        until = None if self.until is None else max(0, self.until - elapsed)
+        return dataclasses.replace(self, start=max(0, self.start - elapsed), until=until, attached_at=update)
+
     def validate_for(self, env: Env) -> None:
         """Raise `ConfigError` if the intervention does not apply to this environment."""
 
@@ -68,7 +74,9 @@ class Intervention(Config):
 class Schedule:
     """A learner's interventions at one update, applied in order."""
 
-    def __init__(self, interventions: Sequence[Intervention], iteration: Int[Array, ""], steps_per_update: int):
+    def __init__(
+        self, interventions: Sequence[Intervention], iteration: Int[Array, ""], steps_per_update: int
+    ):
         self._entries = [(each, _is_on(each, iteration, steps_per_update)) for each in interventions]
 
     def distribution(self, distribution: Distribution) -> Distribution:
@@ -80,7 +88,9 @@ class Schedule:
         for index, ((intervention, on), slot) in enumerate(zip(self._entries, slots, strict=True)):
             own = batch._replace(key=jax.random.fold_in(batch.key, index))
             changed = intervention.losses(dict(losses), own, slot)
-            losses = {name: _switch(on, changed.get(name, 0.0), losses.get(name, 0.0)) for name in losses | changed}
+            losses = {
+                name: _switch(on, changed.get(name, 0.0), losses.get(name, 0.0)) for name in losses | changed
+            }
         return losses
 
     def mask(self, changes: PyTree) -> PyTree:
@@ -89,7 +99,9 @@ class Schedule:
         return changes
 
 
-def _is_on(intervention: Intervention, iteration: Int[Array, ""], steps_per_update: int) -> Bool[Array, ""] | None:
+def _is_on(
+    intervention: Intervention, iteration: Int[Array, ""], steps_per_update: int
+) -> Bool[Array, ""] | None:
     """None if always on. Compares updates, since a count of steps could overflow."""
 
     def update_at(steps: int) -> int:
@@ -141,7 +153,9 @@ class Freeze(Intervention):
     layers: str | tuple[str, ...] = "encoder"
 
     def mask(self, changes: PyTree) -> PyTree:
-        return map_named(jnp.zeros_like, changes, [self.layers] if isinstance(self.layers, str) else self.layers)
+        return map_named(
+            jnp.zeros_like, changes, [self.layers] if isinstance(self.layers, str) else self.layers
+        )
 
 
 class LossTerm(Intervention):
@@ -153,5 +167,7 @@ class LossTerm(Intervention):
 
     def losses(self, losses: Losses, batch: Batch, slot: PyTree) -> Losses:
         if self.name in losses:
-            raise ConfigError(f"A loss term is already named {self.name!r}; the names are {', '.join(losses)}.")
+            raise ConfigError(
+                f"A loss term is already named {self.name!r}; the names are {', '.join(losses)}."
+            )
         return losses | {self.name: self.coefficient * self.function(batch)}

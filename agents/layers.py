@@ -12,6 +12,9 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from scst_jax.envs.config import ConfigError
 
+NARROW = 16
+"""Below this width, copying inputs side by side is cheaper than a second product."""
+
 
 @jax.custom_jvp
 def tanh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -80,14 +83,22 @@ class Dense(nn.Module):
     def __call__(self, x: Array | LowRank, context: Array | None = None) -> Float[Array, "*batch features"]:
         width = x.basis.shape[-1] if isinstance(x, LowRank) else x.shape[-1]
         fan_in = width + (0 if context is None else context.shape[-1])
-        weights = self.param("kernel", nn.initializers.orthogonal(self.gain), (fan_in, self.features), jnp.float32)
+        weights = self.param(
+            "kernel", nn.initializers.orthogonal(self.gain), (fan_in, self.features), jnp.float32
+        )
         bias = self.param("bias", nn.initializers.zeros, self.features, jnp.float32)
         kernel = weights[:width]
         if isinstance(x, LowRank):
             x, kernel = x.coordinates, x.basis @ kernel
-        if context is not None:
-            x, kernel = jnp.concatenate([x, context], axis=-1), jnp.concatenate([kernel, weights[width:]])
-        y = matmul(x, kernel) + bias
+        if context is None:
+            y = matmul(x, kernel) + bias
+        elif x.shape[-1] < NARROW:
+            y = (
+                matmul(jnp.concatenate([x, context], axis=-1), jnp.concatenate([kernel, weights[width:]]))
+                + bias
+            )
+        else:
+            y = matmul(x, kernel) + matmul(context, weights[width:]) + bias
         return y if self.activation is None else self.activation(y)
 
 
@@ -151,7 +162,9 @@ class RankProjector(nn.Module):
         if not 1 <= self.rank <= width:
             raise ConfigError(f"rank is {self.rank}, but must be from 1 to the layer's width, {width}.")
         full = self.variable(
-            "constants", "basis", lambda: jax.random.orthogonal(self.make_rng("params"), width, dtype=jnp.float32)
+            "constants",
+            "basis",
+            lambda: jax.random.orthogonal(self.make_rng("params"), width, dtype=jnp.float32),
         )
         if self.rank == width:
             return x

@@ -34,6 +34,7 @@ class Stream(enum.IntEnum):
     INTERVENTIONS = 5
     EVALUATION = 6
     MEASUREMENT = 7
+    ROLLOUT = 8
 
     def key(self, seed_key: PRNGKeyArray, counter: Int[ArrayLike, ""] = 0) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(seed_key, int(self)), counter)

@@ -23,7 +23,9 @@ class Normalizer(NamedTuple):
 
     @classmethod
     def init(cls, observations: PyTree) -> Self:
-        mean = jax.tree.map(lambda x: jnp.zeros(x.shape[1:] if _is_float(x) else (), jnp.float32), observations)
+        mean = jax.tree.map(
+            lambda x: jnp.zeros(x.shape[1:] if _is_float(x) else (), jnp.float32), observations
+        )
         return cls(mean, jax.tree.map(jnp.ones_like, mean), jnp.int32(0))
 
     def update(self, observations: PyTree) -> "Normalizer":
@@ -39,7 +41,9 @@ class Normalizer(NamedTuple):
             return jnp.where(usable, mean + share * shift, mean), jnp.where(usable, pooled, variance)
 
         pairs = jax.tree.map(pool, observations, self.mean, self.variance)
-        mean, variance = jax.tree.transpose(jax.tree.structure(observations), jax.tree.structure((0, 0)), pairs)
+        mean, variance = jax.tree.transpose(
+            jax.tree.structure(observations), jax.tree.structure((0, 0)), pairs
+        )
         return Normalizer(mean, variance, self.batches + 1)
 
     def __call__(self, observations: PyTree) -> PyTree:

@@ -11,7 +11,8 @@ from scst_jax.envs.config import unknown
 def leaves_by_path(tree: PyTree) -> dict[str, Array]:
     """A pytree's leaves under names like `encoder/hidden_0/kernel`."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
@@ -37,6 +38,7 @@ def graft(fresh: PyTree, inherited: PyTree) -> PyTree:
     """`fresh`, with each leaf taken from `inherited` where that has one of the same path, shape and dtype."""
     old, old_types, new_types = leaves_by_path(inherited), signature(inherited), signature(fresh)
     leaves = [
-        old[path] if old_types.get(path) == new_types[path] else leaf for path, leaf in leaves_by_path(fresh).items()
+        old[path] if old_types.get(path) == new_types[path] else leaf
+        for path, leaf in leaves_by_path(fresh).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(fresh), leaves)

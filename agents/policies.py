@@ -103,7 +103,9 @@ class Policy(Config):
         """Flax variables, from a batch of one observation."""
         return dict(self.module(space).init(key, *self._inputs(repeat(self.initial_carry(), 1), observation)))
 
-    def step(self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space) -> tuple[PyTree, Output]:
+    def step(
+        self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space
+    ) -> tuple[PyTree, Output]:
         """One decision for each of a batch of observations."""
         result = self.module(space).apply(variables, *self._inputs(carry, observation))
         expected = ("carry", "distribution", "value")[not self.recurrent :]
@@ -116,7 +118,12 @@ class Policy(Config):
         return carry, Output(as_distribution(distribution, space, batch), value.reshape(batch))
 
     def unroll(
-        self, variables: PyTree, carry: PyTree, observations: PyTree, first: Bool[Array, "time batch"], space: Space
+        self,
+        variables: PyTree,
+        carry: PyTree,
+        observations: PyTree,
+        first: Bool[Array, "time batch"],
+        space: Space,
     ) -> Output:
         """Outputs for windows of steps, with time and batch merged. Memory is cleared where `first` is set."""
         if not self.recurrent:
@@ -124,12 +131,16 @@ class Policy(Config):
 
         def advance(carry: PyTree, inputs: tuple[PyTree, Array]) -> tuple[PyTree, Output]:
             observation, first = inputs
-            carry, output = self.step(variables, where(first, self.initial_carry(), carry), observation, space)
+            carry, output = self.step(
+                variables, where(first, self.initial_carry(), carry), observation, space
+            )
             return carry, per_sample(output)
 
         return merge_leading(jax.lax.scan(advance, carry, (observations, first))[1])
 
-    def activations(self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space) -> dict[str, Array]:
+    def activations(
+        self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space
+    ) -> dict[str, Array]:
         """Each layer's output by its path, such as `encoder` or `encoder/hidden_0`."""
         _, captured = self.module(space).apply(
             variables, *self._inputs(carry, observation), capture_intermediates=True, mutable="intermediates"
@@ -181,7 +192,9 @@ class MLPPolicy(Policy):
         features = MLP(self.hidden, activation, name="encoder")(x)
         if self.rank is not None:
             features = RankProjector(self.rank, name="projector")(features)
-        value = Heads(name="value_head")(MLP(self.hidden, activation, name="critic")(x), Head("value", 1))["value"]
+        value = Heads(name="value_head")(MLP(self.hidden, activation, name="critic")(x), Head("value", 1))[
+            "value"
+        ]
 
         def gaussian(mean: Array) -> Gaussian:
             return Gaussian(mean, LogStd(mean.shape[-1], self.initial_log_std, name="log_std")())
@@ -192,4 +205,6 @@ class MLPPolicy(Policy):
         if isinstance(space, Box):
             return gaussian(heads(features, Head("mean", space.size, 0.01))["mean"]), value
         y = heads(features, Head("route", space.routes, 0.01), Head("control", space.controls, 0.01))
-        return RouteThenControl(Categorical(y["route"]), gaussian(y["control"]), observation["routing"]), value
+        return RouteThenControl(
+            Categorical(y["route"]), gaussian(y["control"]), observation["routing"]
+        ), value

@@ -184,7 +184,9 @@ class PPO(Agent):
 
         def sample() -> Batch:
             _, trajectory, _ = self.collect(state, iteration)
-            return self._batch(state, state.params, trajectory, Stream.INTERVENTIONS.key(state.key, iteration))
+            return self._batch(
+                state, state.params, trajectory, Stream.INTERVENTIONS.key(state.key, iteration)
+            )
 
         new = tuple(intervention.init(sample) for intervention in self.interventions[len(state.slots) :])
         return state._replace(slots=state.slots + new)
@@ -209,12 +211,16 @@ class PPO(Agent):
 
     def activations(self, state: PPOState, carry: PyTree, observation: PyTree) -> dict[str, Array]:
         variables = _variables(state, state.params)
-        return self.network.activations(variables, carry, _normalized(state, observation), self.env.action_space)
+        return self.network.activations(
+            variables, carry, _normalized(state, observation), self.env.action_space
+        )
 
     def _schedule(self, iteration: Int[Array, ""]) -> Schedule:
         return Schedule(self.interventions, iteration, self.steps_per_update)
 
-    def _step(self, state: PPOState, carry: PyTree, seen: PyTree, schedule: Schedule) -> tuple[PyTree, Output]:
+    def _step(
+        self, state: PPOState, carry: PyTree, seen: PyTree, schedule: Schedule
+    ) -> tuple[PyTree, Output]:
         carry, output = self.network.step(_variables(state, state.params), carry, seen, self.env.action_space)
         return carry, Output(schedule.distribution(output.distribution), output.value)
 
@@ -247,7 +253,9 @@ class PPO(Agent):
                 step.reward,
                 step.terminated,
                 step.truncated,
-                next_value=value if self.network.separate_critic else values(carry, step.observation, step.truncated),
+                next_value=value
+                if self.network.separate_critic
+                else values(carry, step.observation, step.truncated),
                 carry=(),
             )
             carry = where(step.terminated | step.truncated, self.initial_carry(), carry)
@@ -257,7 +265,9 @@ class PPO(Agent):
             envs.draw(Stream.ENVIRONMENT.key(state.key, iteration), self.rollout_steps),
             self.noise(Stream.ACTIONS.key(state.key, iteration), shape),
         )
-        (episodes, carry), (trajectory, raw, ended), carries = self._scan(advance, (state.episodes, state.carry), inputs)
+        (episodes, carry), (trajectory, raw, ended), carries = self._scan(
+            advance, (state.episodes, state.carry), inputs
+        )
 
         value, at_cut = trajectory.value, trajectory.next_value
         if self.network.separate_critic:
@@ -275,7 +285,9 @@ class PPO(Agent):
         state = state._replace(episodes=episodes, carry=carry, normalizer=normalizer, iteration=iteration)
         return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
 
-    def _scan(self, advance: Callable[..., Any], start: tuple[Episodes, PyTree], inputs: PyTree) -> tuple[Any, ...]:
+    def _scan(
+        self, advance: Callable[..., Any], start: tuple[Episodes, PyTree], inputs: PyTree
+    ) -> tuple[Any, ...]:
         """Scan over the rollout, also keeping the policy's memory at the start of each window."""
         if not self.network.recurrent:
             return *jax.lax.scan(advance, start, inputs), ()
@@ -290,7 +302,9 @@ class PPO(Agent):
 
     # Learning
 
-    def learn(self, state: PPOState, trajectory: Trajectory, iteration: Int[Array, ""]) -> tuple[PPOState, Metrics]:
+    def learn(
+        self, state: PPOState, trajectory: Trajectory, iteration: Int[Array, ""]
+    ) -> tuple[PPOState, Metrics]:
         """Take `epochs` passes over a trajectory."""
         schedule, optimizer = self._schedule(iteration), self._optimizer()
         t = trajectory
@@ -307,7 +321,9 @@ class PPO(Agent):
         windows, advantage, target = jax.tree.map(by_window, (t._replace(carry=()), advantage, target))
         carries = merge_leading(t.carry)
 
-        def descend(now: tuple[PyTree, optax.OptState], inputs: tuple[Array, Array, PRNGKeyArray]) -> tuple[Any, Any]:
+        def descend(
+            now: tuple[PyTree, optax.OptState], inputs: tuple[Array, Array, PRNGKeyArray]
+        ) -> tuple[Any, Any]:
             (params, moments), (indices, advantage, key) = now, inputs
             chosen, targets = jax.tree.map(lambda x: _take(x, indices, 1), (windows, target))
             chosen = chosen._replace(carry=jax.tree.map(lambda x: _take(x, indices, 0), carries))
@@ -368,7 +384,9 @@ class PPO(Agent):
                 raise unknown("layer", name, layers)
             return layers[name]
 
-        return Batch(params, merge_leading(trajectory.observation), merge_leading(trajectory.info), layer, key)
+        return Batch(
+            params, merge_leading(trajectory.observation), merge_leading(trajectory.info), layer, key
+        )
 
     def _optimizer(self) -> optax.GradientTransformation:
         if self.optimizer is None:

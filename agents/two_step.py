@@ -44,13 +44,17 @@ class TwoStepPolicy(Policy):
         projected = RankProjector(self.rank, factored=True, name="projector")(code)
         trunk = MLP((self.width, self.width), gain=1.0, name="trunk")(projected, observation["context"])
         route_bias = jnp.array([0, jax.scipy.special.logit(self.initial_route)])
-        y = Heads(name="heads")(trunk, Head("route", 2, bias=route_bias), Head("control", FEATURES), Head("value", 1))
+        y = Heads(name="heads")(
+            trunk, Head("route", 2, bias=route_bias), Head("control", FEATURES), Head("value", 1)
+        )
         control = Gaussian(y["control"], LogStd(FEATURES, self.initial_log_std, name="log_std")())
         return RouteThenControl(Categorical(y["route"]), control, observation["routing"]), y["value"]
 
     # Every root observation is the same, so both methods below evaluate it once.
 
-    def step(self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space) -> tuple[PyTree, Output]:
+    def step(
+        self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space
+    ) -> tuple[PyTree, Output]:
         plain, size = super().step, len(observation["routing"])
 
         def at_root() -> Output:
@@ -62,7 +66,12 @@ class TwoStepPolicy(Policy):
         )
 
     def unroll(
-        self, variables: PyTree, carry: PyTree, observations: PyTree, first: Bool[Array, "time batch"], space: Space
+        self,
+        variables: PyTree,
+        carry: PyTree,
+        observations: PyTree,
+        first: Bool[Array, "time batch"],
+        space: Space,
     ) -> Output:
         steps, size = first.shape
         if steps != 2:
@@ -70,14 +79,18 @@ class TwoStepPolicy(Policy):
         # A window of two steps is one episode: a root, then a control.
         rows = jax.tree.map(lambda x: jnp.concatenate([x[1], x[0, :1]]), observations)
         _, output = super().step(variables, carry, rows, space)
-        return _map_rows(lambda x: jnp.concatenate([jnp.broadcast_to(x[-1], x[:size].shape), x[:size]]), output)
+        return _map_rows(
+            lambda x: jnp.concatenate([jnp.broadcast_to(x[-1], x[:size].shape), x[:size]]), output
+        )
 
 
 def _map_rows(function: Any, output: Any) -> Output:
     """Apply `function` to each part of an output that has one row per sample."""
     (route, control, routing), value = output
     control = control._replace(mean=function(control.mean))
-    return Output(RouteThenControl(Categorical(function(route.logits)), control, function(routing)), function(value))
+    return Output(
+        RouteThenControl(Categorical(function(route.logits)), control, function(routing)), function(value)
+    )
 
 
 def two_step_ppo(rank: int = 2, initial_route: float = 0.05) -> PPO:
@@ -128,7 +141,9 @@ def measure_trap(
     deployed, on_s, on_e = jax.lax.map(lambda condition: forced_return(*condition), conditions)
 
     balanced = force(jnp.arange(probes) % 2)
-    _, seen = play(ppo, state, begin(ppo, probe_key, probes), lambda now: now.before.observation, steer=balanced)
+    _, seen = play(
+        ppo, state, begin(ppo, probe_key, probes), lambda now: now.before.observation, steer=balanced
+    )
     control = jax.tree.map(lambda x: x[1], seen)
 
     def mean_control(features: Float[Array, "probes features"]) -> Array:

@@ -84,7 +84,9 @@ class AutoReset(Config):
 
     def reset(self, key: PRNGKeyArray) -> Episodes:
         state, observation = reset_all(self.env, jax.random.split(key, self.size))
-        return Episodes(state, observation, jnp.zeros(self.size, jnp.float32), jnp.zeros(self.size, jnp.int32))
+        return Episodes(
+            state, observation, jnp.zeros(self.size, jnp.float32), jnp.zeros(self.size, jnp.int32)
+        )
 
     def draw(self, key: PRNGKeyArray, steps: int) -> Draws:
         """Randomness for `steps` steps, stacked on a leading axis to be scanned over."""
@@ -97,11 +99,17 @@ class AutoReset(Config):
         """Returns the episodes to go on from, the episodes before any restart, and the true step."""
         step = step_all(self.env, draws.step_keys, episodes.state, action)
         done = step.terminated | step.truncated
-        stepped = Episodes(step.state, step.observation, episodes.total_reward + step.reward, episodes.length + 1)
+        stepped = Episodes(
+            step.state, step.observation, episodes.total_reward + step.reward, episodes.length + 1
+        )
 
         def restart() -> Episodes:
             state, observation = draws.starts or reset_all(self.env, draws.reset_keys)
             fresh = Episodes(state, observation, jnp.float32(0), jnp.int32(0))
             return where(done, fresh, stepped)
 
-        return restart() if draws.starts else jax.lax.cond(done.any(), restart, lambda: stepped), stepped, step
+        return (
+            restart() if draws.starts else jax.lax.cond(done.any(), restart, lambda: stepped),
+            stepped,
+            step,
+        )

@@ -44,8 +44,12 @@ def check_shapes(env: Env) -> None:
                 f"{name}.action_space is {space!r}, but must be envs.Discrete, envs.Box or envs.RouteControl."
             )
         key = jax.eval_shape(jax.random.key, 0)
-        state, observation = _unpack(f"{name}.reset", jax.eval_shape(type(env).reset, env, key), Step._fields[:2])
-        result = jax.eval_shape(lambda env, key, state: env.step(key, state, space.example()), env, key, state)
+        state, observation = _unpack(
+            f"{name}.reset", jax.eval_shape(type(env).reset, env, key), Step._fields[:2]
+        )
+        result = jax.eval_shape(
+            lambda env, key, state: env.step(key, state, space.example()), env, key, state
+        )
         step = Step(*_unpack(f"{name}.step", result, Step._fields))
     except NotImplementedError as error:
         raise ConfigError(str(error)) from None

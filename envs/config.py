@@ -209,7 +209,9 @@ def _describe(hint: Any) -> str:
         return " or ".join(map(_describe, args))
     if origin is Annotated and isinstance(args[1], Range):
         low, high = args[1]
-        return f"{_describe(args[0])} " + (f"of at least {low}" if high == math.inf else f"from {low} to {high}")
+        return f"{_describe(args[0])} " + (
+            f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        )
     if origin is Literal:
         return "one of " + ", ".join(map(repr, args))
     if origin is tuple:

@@ -68,7 +68,9 @@ def _registered(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
     import gymnax
 
     if name not in gymnax.registered_envs:
-        raise unknown("environment", f"gymnax/{name}", (f"gymnax/{known}" for known in gymnax.registered_envs))
+        raise unknown(
+            "environment", f"gymnax/{name}", (f"gymnax/{known}" for known in gymnax.registered_envs)
+        )
     try:
         return gymnax.make(name, **dict(options))[0]
     except TypeError:

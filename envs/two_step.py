@@ -48,7 +48,9 @@ class TwoStep(Env):
         entered, senses = self.enter(key, action.route)
         return Step(entered, _observe(entered, senses), reward, ~routing, False)
 
-    def enter(self, key: PRNGKeyArray, branch: Int[Array, ""]) -> tuple[TwoStepState, Float[Array, " senses"]]:
+    def enter(
+        self, key: PRNGKeyArray, branch: Int[Array, ""]
+    ) -> tuple[TwoStepState, Float[Array, " senses"]]:
         """Draw the control problem behind a branch: three noisy feature inputs, then five of pure noise."""
         normal = jax.random.normal(key, (SENSES + FEATURES + 1,), jnp.float32)
         noise, values, shared_pair = normal[:SENSES], normal[SENSES:-1], normal[-1] < 0
