@@ -1,0 +1,3 @@
+from scst_jax.cli import main
+
+raise SystemExit(main())

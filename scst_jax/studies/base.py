@@ -1,0 +1,89 @@
+"""The study contract, and the workspace in which a study trains."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import xarray as xr
+
+from scst_jax.agents.learner import Learner
+from scst_jax.envs.config import Config, fields, override, unknown
+from scst_jax.reports import Picture, Table
+from scst_jax.runner import directory, hosts
+from scst_jax.runner.descriptions import describe
+from scst_jax.runner.forks import fork
+from scst_jax.runner.run import Run
+from scst_jax.runner.training import resume, train
+
+from .claims import Claim
+
+
+class Preset(NamedTuple):
+    changes: dict[str, Any]
+    """Against the study's defaults, which are the source's protocol."""
+    cost: str
+    """Roughly, on two CPU cores."""
+
+
+class Workspace:
+    """A study's named runs. Asking again for one that exists resumes it, so a study skips finished work."""
+
+    def __init__(self, folder: Path, execution: dict[str, Any]):
+        self._folder, self._execution = folder, execution
+
+    def train(self, name: str, learner: Learner, seeds: int | Iterable[int], **arguments: Any) -> Run:
+        return self._run(name, lambda **options: train(learner, seeds, **arguments, **options), arguments)
+
+    def fork(self, name: str, parent: Run, arms: dict[str, Any], **arguments: Any) -> Run:
+        arguments = {"metrics": dict(parent.plan.measures)} | arguments
+        return self._run(name, lambda **options: fork(parent, arms, **arguments, **options), arguments, arms)
+
+    def _run(
+        self, name: str, begin: Callable[..., Run], arguments: dict[str, Any], external: Any = ()
+    ) -> Run:
+        path = self._folder / "runs" / name
+        options = {"progress": name, "report": False} | self._execution
+        if (path / directory.CONFIG).exists():
+            return resume(path, metrics=arguments.get("metrics"), external=external, **options)
+        hosts.once(lambda: shutil.rmtree(path, ignore_errors=True))  # It stopped before it had a config.
+        return begin(out=path, **options)
+
+
+class Study(Config):
+    """A protocol as a config whose defaults are the source's. It composes the library, and has no training loop."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    about: ClassVar[str]
+    """What it shows, in a few sentences, for the top of its report."""
+    presets: ClassVar[dict[str, Preset]]
+    """`smoke` takes seconds, `quick` takes minutes, and `paper` is the full protocol."""
+    sample_sizes: ClassVar[tuple[str, ...]] = ("seeds",)
+    """Fields that change only the precision of the results, and leave them comparable with the source's."""
+
+    @classmethod
+    def preset(cls, name: str) -> Self:
+        if name not in cls.presets:
+            raise unknown("preset", name, cls.presets)
+        return override(cls(), cls.presets[name].changes)
+
+    @property
+    def same_protocol(self) -> bool:
+        source = fields(type(self)())
+        changed = {name for name, value in fields(self).items() if describe(value) != describe(source[name])}
+        return changed <= set(self.sample_sizes)
+
+    def run(self, workspace: Workspace) -> xr.Dataset:
+        """Compute all that the claims and figures need. It is stored as `results.nc`."""
+        raise NotImplementedError
+
+    def claims(self, results: xr.Dataset) -> Iterable[Claim]:
+        raise NotImplementedError
+
+    def figures(self, results: xr.Dataset) -> Iterable[Picture]:
+        raise NotImplementedError
+
+    def tables(self, results: xr.Dataset) -> Iterable[Table]:
+        """Any tables besides the claims."""
+        return ()

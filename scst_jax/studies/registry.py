@@ -1,0 +1,18 @@
+"""Studies by name. Each is imported when it is asked for."""
+
+import pkgutil
+
+from scst_jax.envs.config import unknown
+
+from .base import Study
+
+STUDIES = {
+    "two-step": "two_step:TwoStepStudy",
+}
+
+
+def find(name: str) -> type[Study]:
+    if name not in STUDIES:
+        raise unknown("study", name, STUDIES)
+    study: type[Study] = pkgutil.resolve_name(f"{__package__}.{STUDIES[name]}")
+    return study

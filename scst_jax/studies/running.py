@@ -1,0 +1,94 @@
+"""Running, resuming and reporting a study."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xarray as xr
+
+from scst_jax.envs.config import override, validate
+from scst_jax.reports import Table, write_report
+from scst_jax.runner import directory, hosts
+from scst_jax.runner.descriptions import describe, rebuild
+from scst_jax.runner.directory import PathLike, StorageError
+from scst_jax.runner.execution import Execution
+
+from .base import Study, Workspace
+from .claims import claims_table
+from .registry import find
+
+RESULTS = "results.nc"
+
+
+class Findings(NamedTuple):
+    path: Path
+    summary: dict[str, Any]
+    """What `summary.json` holds."""
+    results: xr.Dataset
+    tables: list[Table]
+
+
+def run(
+    name: str,
+    out: PathLike,
+    preset: str = "quick",
+    changes: Mapping[str, Any] | None = None,
+    **execution: Any,
+) -> Findings:
+    """Run a study in a new folder. `changes` sets its fields by dotted path, as `{"seeds": 20}` does."""
+    study, path = override(find(name).preset(preset), changes or {}), Path(out)
+    validate(study)
+    device = Execution.of(execution).chosen_devices[0]
+    config = {
+        "study": name,
+        "preset": preset,
+        "changes": {key: describe(value) for key, value in (changes or {}).items()},
+        "protocol": describe(study),
+        "environment": directory.environment(device),
+    }
+    directory.require_unused(path)
+    with directory.locked(path, new=True):
+        hosts.once(lambda: directory.write_config(path, config))
+        return _finish(study, path, config, execution)
+
+
+def resume_study(path: Path, **execution: Any) -> Findings:
+    with directory.locked(path, new=False):
+        config = directory.read_config(path)
+        return _finish(_stored(config), path, config, execution)
+
+
+def report_study(path: Path) -> Findings:
+    """Write a finished study's summary, figures and report again from its stored results."""
+    if not (path / RESULTS).exists():
+        raise StorageError(f"The study in {path} has not finished. Continue it with `scst resume {path}`.")
+    return resume_study(path)
+
+
+def _stored(config: dict[str, Any]) -> Study:
+    find(config["study"])  # Imports its class.
+    study: Study = rebuild(config["protocol"])
+    return study
+
+
+def _finish(study: Study, path: Path, config: dict[str, Any], execution: dict[str, Any]) -> Findings:
+    if not (path / RESULTS).exists():
+        computed = study.run(Workspace(path, execution))
+        hosts.once(lambda: directory.write_dataset(path / RESULTS, computed))
+    results = directory.read_dataset(path / RESULTS)
+    claims = [claim.record(study.same_protocol) for claim in study.claims(results)]
+    summary = {key: config[key] for key in ("study", "preset", "changes", "environment")} | {"claims": claims}
+    tables = list(study.tables(results))
+
+    if study == type(study)():
+        scale = "This is the source's full protocol."
+    elif study.same_protocol:
+        scale = "This is the source's protocol with another sample size."
+    else:
+        scale = "This protocol is reduced or changed, so its results cannot be compared with the source's."
+    lead = [study.about, f"Preset {config['preset']}, on {config['environment']['device']}. {scale}"]
+    shown = [*tables, claims_table(claims)]
+    hosts.once(
+        lambda: write_report(path, study.title, lead, summary, shown, lambda: study.figures(results), config)
+    )
+    return Findings(path, summary, results, tables)
