@@ -1,0 +1,52 @@
+"""rejax's PPO as its README runs it, `jit(vmap(train))`, or with the seeds sharded over cores by hand."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import jax
+import rejax
+from jax.sharding import PartitionSpec
+from rejax.evaluate import evaluate
+
+
+def main(case: dict[str, Any]) -> dict[str, Any]:
+    if case["sharded"]:
+        jax.config.update("jax_num_cpu_devices", case["cores"])
+    ppo = rejax.PPO.create(
+        env=case["env"],
+        agent_kwargs={"hidden_layer_sizes": case["hidden"], "activation": "tanh"},
+        num_envs=case["num_envs"],
+        num_steps=case["rollout_steps"],
+        num_epochs=case["epochs"],
+        num_minibatches=case["minibatches"],
+        learning_rate=case["learning_rate"],
+        gamma=case["discount"],
+        max_grad_norm=0.5,
+        ent_coef=0.0,
+        total_timesteps=case["steps"],
+        eval_freq=case["steps"],
+        skip_initial_evaluation=True,
+    )
+
+    def evaluation(ppo: Any, state: Any, key: jax.Array) -> Any:
+        limit = ppo.env_params.max_steps_in_episode
+        return evaluate(ppo.make_act(state), key, ppo.env, ppo.env_params, case["eval_episodes"], limit)
+
+    ppo = ppo.replace(eval_callback=evaluation)
+    train = jax.vmap(lambda key: ppo.train(key)[1][1][-1].mean())
+    keys = jax.random.split(jax.random.PRNGKey(0), case["seeds"])
+    if case["sharded"]:
+        mesh, by_seed = jax.sharding.Mesh(jax.devices(), "seed"), PartitionSpec("seed")
+        train = jax.shard_map(train, mesh=mesh, in_specs=by_seed, out_specs=by_seed, check_vma=False)
+
+    start = time.perf_counter()
+    compiled = jax.jit(train).lower(keys).compile()
+    ready = time.perf_counter()
+    returns = compiled(keys).tolist()
+    return {"compile_seconds": ready - start, "run_seconds": time.perf_counter() - ready, "outcomes": returns}
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(json.loads(sys.argv[1]))))
