@@ -70,6 +70,14 @@ def _parser() -> argparse.ArgumentParser:
 
     command("report", "Write a run's or study's summary, figures and report again.").add_argument("folder")
 
+    diagnose = command("diagnose", "Check a task for superposition traps, and write a report.")
+    diagnose.add_argument("file", help="a CSV with the columns action, feature_i, feature_j, probability")
+    diagnose.add_argument(
+        "--rewards", required=True, nargs="+", metavar="R", help="base rewards: in order, or as ACTION=VALUE"
+    )
+    diagnose.add_argument("--dim", required=True, type=int, metavar="N", help="the code's dimensions")
+    diagnose.add_argument("--out", metavar="DIR", help="a new folder (default: one under runs/)")
+
     bench = command("bench", "Time the benchmarks on this machine's device.")
     bench.add_argument("cases", nargs="*", help="names from --list (default: the short ones)")
     bench.add_argument("--list", action="store_true", help="show the cases, and stop")

@@ -84,6 +84,15 @@ def _report(options: Namespace) -> None:
     return _show_result(run)
 
 
+def _diagnose(options: Namespace) -> None:
+    from scst_jax.trap_reports import diagnose_file
+
+    out = Path(options.out or _new_folder("diagnose"))
+    for table in diagnose_file(Path(options.file), options.rewards, options.dim, out):
+        show(table)
+    print(f"Report: {out / reports.REPORT}")
+
+
 def _bench(options: Namespace) -> None:
     from scst_jax.benchmarks import harness
     from scst_jax.benchmarks.cases import CASES
@@ -112,6 +121,7 @@ COMMANDS = {
     "train": _train,
     "resume": _resume,
     "report": _report,
+    "diagnose": _diagnose,
     "bench": _bench,
 }
 
@@ -125,8 +135,12 @@ def _execution(options: Namespace) -> dict[str, Any]:
 def _output_folder(options: Namespace, name: str) -> Path:
     if options.out is None and jax.process_count() > 1:
         raise ConfigError("Several processes need --out, a folder that all of them can reach.")
-    options.folder = Path(options.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    options.folder = Path(options.out or _new_folder(name))
     return options.folder
+
+
+def _new_folder(name: str) -> str:
+    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def show(table: reports.Table) -> None:

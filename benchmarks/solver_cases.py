@@ -1,0 +1,5 @@
+"""The theory solvers' cases."""
+
+from .harness import Case
+
+CASES: dict[str, Case] = {}

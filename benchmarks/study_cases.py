@@ -1,0 +1,5 @@
+"""The tied-code studies' cases."""
+
+from .harness import Case
+
+CASES: dict[str, Case] = {}
