@@ -1,0 +1,295 @@
+"""Controllers on frozen codes: Appendix N and Table 13 of the traps paper."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar
+
+import jax
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from scst_jax import plots, stats, theory
+from scst_jax.agents.controller_probe import CONTROLLERS, ControllerProbe, ProbeTask, measure_controllers
+from scst_jax.agents.learner import Stream
+from scst_jax.envs.config import ConfigError, Count, Range
+from scst_jax.reports import Picture, Table
+from scst_jax.theory.observations import draw_pairs, observe
+
+from .base import Preset, Study, Workspace
+from .claims import Claim, above, at_least, at_most, near
+
+POLICIES = {
+    "exact S": 0.1,
+    "exact E": 0.9,
+    "fitted S": 0.1,
+    "fitted E": 0.9,
+    "identity S": 0.1,
+    "identity E": 0.9,
+}
+"""Each case's original p(E). Returns are always those of this policy."""
+EXPOSURES = ("original", "balanced")
+NOISES = (0.1, 0.3)
+
+# Table 13, times 10,000: a row for each case and noise, and in it both exposures of each controller.
+GAPS = (
+    (-4990, -4990, -3216, -261, -3207, -259, -812, 98, -797, 106),
+    (-4992, -4992, -2140, 313, -2134, 312, -960, 519, -950, 520),
+    (14996, 14996, 13203, 10259, 13214, 10267, 10834, 9917, 10811, 9905),
+    (14999, 14999, 12133, 9690, 12143, 9697, 10976, 9502, 10968, 9493),
+    (-4990, -4990, -3218, -263, -3207, -259, -821, 96, -799, 105),
+    (-4991, -4991, -2144, 310, -2135, 311, -955, 517, -954, 518),
+    (14996, 14996, 13203, 10256, 13215, 10268, 10842, 9919, 10813, 9907),
+    (15000, 15000, 12131, 9689, 12144, 9698, 10981, 9508, 10971, 9496),
+    (5000, 5000, 5000, 5000, 5000, 5000, 4999, 5000, 5000, 5000),
+    (5000, 5000, 5001, 5001, 5001, 5001, 4998, 5001, 5001, 5001),
+    (5000, 5000, 5000, 5000, 5000, 5000, 5001, 5000, 5000, 5000),
+    (5000, 5000, 5001, 5001, 5001, 5001, 5004, 5001, 5001, 5001),
+)
+RETURNS = (
+    (-699, -699, -593, -1070, -593, -1071, -378, -484, -374, -481),
+    (-2300, -2300, -1925, -2326, -1925, -2325, -1834, -2041, -1828, -2033),
+    (3300, 3300, 3407, 2926, 3407, 2929, 3621, 3518, 3626, 3520),
+    (1700, 1700, 2075, 1673, 2075, 1676, 2166, 1963, 2172, 1968),
+    (-699, -699, -593, -1069, -593, -1070, -378, -482, -374, -480),
+    (-2300, -2300, -1924, -2324, -1924, -2324, -1834, -2041, -1827, -2034),
+    (3300, 3300, 3407, 2924, 3407, 2929, 3621, 3518, 3625, 3520),
+    (1700, 1700, 2075, 1672, 2075, 1676, 2166, 1966, 2173, 1968),
+    (300, 300, 302, 302, 302, 302, 301, 301, 302, 302),
+    (-1300, -1300, -1151, -1151, -1151, -1151, -1157, -1157, -1151, -1151),
+    (4300, 4300, 4302, 4302, 4302, 4302, 4301, 4301, 4302, 4302),
+    (2700, 2700, 2850, 2850, 2850, 2850, 2844, 2844, 2850, 2850),
+)
+_AXES = {"case": [*POLICIES], "noise": [*NOISES], "controller": [*CONTROLLERS], "exposure": [*EXPOSURES]}
+REPORTED = {
+    name: xr.DataArray(np.reshape(table, (6, 2, 5, 2)) / 10_000, _AXES)
+    for name, table in (("gap", GAPS), ("return", RETURNS))
+}
+TOLERANCES = {"gap": 0.01, "return": 0.003}
+"""About five standard errors of the difference between two studies of twenty seeds."""
+
+
+class ControllerProbesStudy(Study):
+    seeds: Count = 20
+    steps: Annotated[int, Range(2)] = 8_192
+    """Minibatches for each MLP."""
+    test_samples: Count = 65_536
+    """For each branch."""
+    encoder_samples: Count = 4_096
+    """The size of the dataset to which each fitted code is optimal."""
+    delta: float = 0.5
+    probe: ControllerProbe = ControllerProbe()
+
+    name = "controller-probes"
+    title = "What a controller can recover from a frozen code"
+    about = (
+        "The code is frozen, and five controllers read it: the tied one, least squares, the best linear one, an "
+        "MLP, and the Bayes estimator. On a code made for S, even the best of them finds E worse than S when "
+        "it is fitted to the policy's own data. Fitting it to both branches equally restores E's lead."
+    )
+    presets: ClassVar = {
+        "smoke": Preset(
+            {"seeds": 1, "steps": 8, "test_samples": 256}
+            | {"probe.width": 8, "probe.batch_size": 32, "probe.minibatches": 4, "probe.final_from": 6}
+            | {"probe.samples": 256, "probe.validation_samples": 256},
+            "15 s, nearly all compilation",
+        ),
+        "quick": Preset(
+            {"seeds": 4, "steps": 4_096, "probe.batch_size": 256, "probe.final_from": 3_072}, "1 min"
+        ),
+        "paper": Preset({}, "30 min"),
+    }
+
+    def validate(self) -> None:
+        for field in ("task", "noise"):
+            if (value := getattr(self.probe, field)) != getattr(ControllerProbe(), field):
+                raise ConfigError(f"probe.{field} is {value}, but the study sets it. Leave it as it was.")
+        if self.steps % self.probe.minibatches or self.steps < 2 * self.probe.minibatches:
+            raise ConfigError(
+                f"steps is {self.steps}, but must be two or more times probe.minibatches, "
+                f"which is {self.probe.minibatches}."
+            )
+
+    def run(self, workspace: Workspace) -> xr.Dataset:
+        measure = functools.partial(measure_controllers, samples=self.test_samples)
+        blocks = []
+        for seed in range(self.seeds):  # Each has fitted codes of its own.
+            tasks = {
+                f"{case}, {exposure}": ProbeTask(self._code(case, seed), share)
+                for case, policy in POLICIES.items()
+                for exposure, share in zip(EXPOSURES, (policy, 0.5), strict=True)
+            }
+            # Balanced fitting ignores the policy, so the two identity cases share that fit.
+            fits = {name: name for name in tasks} | {"identity E, balanced": "identity S, balanced"}
+            run = workspace.train(
+                f"seed-{seed}",
+                self.probe,
+                [seed],
+                steps=self.steps,
+                sweep={"task": {name: tasks[name] for name in fits.values()}, "noise": NOISES},
+                evaluations=self.steps // self.probe.minibatches,
+            )
+            index = xr.DataArray(
+                np.reshape([*fits.values()], (-1, 2)), {"case": [*POLICIES], "exposure": [*EXPOSURES]}
+            )
+            block = run.measure(measure).merge(run.metrics[["validation_loss"]])
+            blocks.append(block.sel(task=index).drop_vars("task"))
+        results = xr.concat(blocks, "seed").rename(error_dim0="controller", error_dim1="branch")
+        return results.assign_coords(controller=[*CONTROLLERS], branch=["S", "E"])
+
+    def _code(self, case: str, seed: int) -> tuple[tuple[float, ...], ...]:
+        if case.startswith("identity"):
+            code = np.eye(3)
+        elif case.startswith("exact"):
+            code = np.eye(2)[:, [0, int(case == "exact E"), 1]]
+        else:
+            # Appendix I: the optimum of a noiseless dataset's loss, which Lemma 9 gives exactly.
+            keys = jax.random.split(Stream.STARTS.key(jax.random.key(seed), int(case == "fitted E")))
+            pairs = draw_pairs(keys[0], ProbeTask(exposure=POLICIES[case]).law, self.encoder_samples)
+            data = observe(keys[1], pairs, 2, 0.0)
+            power = np.asarray(data.inputs(3) ** 2).T @ np.asarray(data.active(3))
+            code = np.asarray(theory.weighted_frame(*(power + power.T)[np.triu_indices(3, 1)]).code)
+        return tuple(map(tuple, code.tolist()))
+
+    def _values(self, results: xr.Dataset) -> xr.Dataset:
+        policy = xr.DataArray([*POLICIES.values()], {"case": [*POLICIES]})
+        error_s, error_e = (results["error"].sel(branch=branch, drop=True) for branch in "SE")
+        gap = self.delta - error_e + error_s
+        return xr.Dataset({"gap": gap, "return": policy * gap - error_s}).transpose("seed", *_AXES)
+
+    def claims(self, results: xr.Dataset) -> Iterable[Claim]:
+        values = self._values(results)
+        for quantity, reported in REPORTED.items():
+            for controller in CONTROLLERS:
+                cells = (
+                    (values[quantity] - reported)
+                    .sel(controller=controller)
+                    .stack(cell=[*_AXES][:2] + ["exposure"])
+                )
+                worst = cells.isel(cell=abs(cells.mean("seed")).fillna(np.inf).values.argmax())
+                yield Claim(
+                    f"{quantity}/{controller.replace(' ', '-')}",
+                    "Table 13",
+                    f"our mean less the paper's, in the furthest of 24 cells: {worst['cell'].item()}",
+                    0.0,
+                    _mean(worst),
+                    near(0.0, TOLERANCES[quantity]),
+                )
+        yield from self._stated(values, results)
+
+    def _stated(self, values: xr.Dataset, results: xr.Dataset) -> Iterator[Claim]:
+        def claim(name: str, what: str, *rest: Any) -> Claim:
+            return Claim(name, "Appendix N", what, *rest)
+
+        for noise, change, positive, cost in ((0.1, 0.09096, 0.95, -0.01053), (0.3, 0.14787, 1.0, -0.02065)):
+            low = values.sel(case="exact S", noise=noise)
+            mlp = low.sel(controller="MLP")
+            original, balanced = (mlp["gap"].sel(exposure=exposure) for exposure in EXPOSURES)
+            shift = mlp.diff("exposure").squeeze("exposure")
+            ols = low["gap"].sel(controller="OLS", exposure="balanced")
+            rows = {
+                "reversed": (
+                    "seeds whose MLP gap is negative, original",
+                    1.0,
+                    float((original < 0).mean()),
+                    at_least(0.9),
+                ),
+                "restored": (
+                    "seeds whose MLP gap is positive, balanced",
+                    positive,
+                    float((balanced > 0).mean()),
+                    at_least(0.8),
+                ),
+                "gap-change": (
+                    "MLP gap, balanced less original",
+                    change,
+                    _mean(shift["gap"]),
+                    near(change, 0.005),
+                ),
+                "return-change": (
+                    "MLP return, balanced less original",
+                    cost,
+                    _mean(shift["return"]),
+                    near(cost, 0.002),
+                ),
+                "ols-sign": (
+                    "OLS gap, balanced",
+                    -0.0261 if noise == 0.1 else 0.0313,
+                    _mean(ols),
+                    at_most(0) if noise == 0.1 else above(0),
+                ),
+                "margin-0.25": (
+                    "MLP gap at delta 0.25, balanced",
+                    None,
+                    _mean(balanced + 0.25 - self.delta),
+                    at_most(0),
+                ),
+                "margin-0.75": (
+                    "MLP gap at delta 0.75, original",
+                    None,
+                    _mean(original + 0.75 - self.delta),
+                    above(0),
+                ),
+            }
+            for name, (what, *rest) in rows.items():
+                yield claim(f"{name}/{noise}", f"exact S code: {what}", *rest)
+
+        # Both are extremes over all fits, so twice the paper's figure is allowed.
+        before, final = (results["validation_loss"].isel(step=step) for step in (-2, -1))
+        excess = float(np.max((final - results["bayes_validation_loss"]).values))
+        drift = float(np.max(abs(final - before).values))
+        yield claim(
+            "bayes-excess", "largest validation loss above Bayes's", 0.001667, excess, at_most(0.003334)
+        )
+        yield claim("settled", "largest last change of validation loss", 0.000541, drift, at_most(0.001082))
+
+    def tables(self, results: xr.Dataset) -> Iterable[Table]:
+        means = self._values(results).mean("seed", skipna=False)
+        rows = []
+        for case, noise, controller in itertools.product(POLICIES, NOISES, CONTROLLERS):
+            cell = {"case": case, "noise": noise, "controller": controller}
+            numbers = [
+                f"{ours:.4f} ({paper:.4f})"
+                for quantity, reported in REPORTED.items()
+                for ours, paper in zip(
+                    means[quantity].sel(cell).values, reported.sel(cell).values, strict=True
+                )
+            ]
+            rows.append([case, str(noise), controller, *numbers])
+        columns = ["code", "noise", "controller", *(f"{q}, {e}" for q in REPORTED for e in EXPOSURES)]
+        yield Table("Means over seeds, with the paper's Table 13 in brackets", columns, rows)
+
+    def figures(self, results: xr.Dataset) -> Iterable[Picture]:
+        gaps = self._values(results)["gap"]
+        figure = Figure((10, 6), layout="constrained")
+        axes = figure.subplots(2, 2, sharex=True, sharey="row")
+        places = np.arange(len(CONTROLLERS))
+        for ax, (case, noise) in zip(
+            axes.flat, itertools.product(("exact S", "exact E"), NOISES), strict=True
+        ):
+            ax.axhline(0 if case == "exact S" else 1, color="0.75", linewidth=0.8)
+            for exposure, color, offset in zip(EXPOSURES, plots.COLORS, (-0.12, 0.12), strict=False):
+                cell = {"case": case, "noise": noise, "exposure": exposure}
+                ax.plot(
+                    places + offset, gaps.sel(cell).mean("seed"), "o", color=color, label=f"{exposure} data"
+                )
+                if self.same_protocol:
+                    style: Any = {
+                        "color": "black",
+                        "markerfacecolor": "none",
+                        "markersize": 8,
+                        "markeredgewidth": 0.6,
+                    }
+                    label = "paper" if offset > 0 else None
+                    ax.plot(places + offset, REPORTED["gap"].sel(cell), "D", label=label, **style)
+            ax.set_xticks(places, CONTROLLERS)
+            ax.set_title(f"Code made for {case[-1]}, noise {noise}")
+        for ax in axes[:, 0]:
+            ax.set_ylabel("return of E less that of S")
+        axes[0, 0].legend(title="Controller fitted to", loc="lower right")
+        caption = f"The mean gap over {self.seeds} seeds, for each controller on the two exact codes."
+        yield Picture("gaps", figure, caption)
+
+
+_mean = functools.partial(stats.interval, drop_failed=True)
