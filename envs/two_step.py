@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .base import Env, Step
 from .config import NonNegative
+from .randomness import normal
 from .spaces import RouteAction, RouteControl
 
 S, E = 0, 1
@@ -45,15 +46,15 @@ class TwoStep(Env):
         routing = state.branch < 0
         error = jnp.sum(jnp.where(state.active, action.control - state.target, 0) ** 2)
         reward = jnp.where(state.branch == E, self.delta, 0) - error
-        entered, senses = self.enter(key, action.route)
+        entered, senses = self._enter(key, action.route, routing)
         return Step(entered, _observe(entered, senses), reward, ~routing, False)
 
-    def enter(
-        self, key: PRNGKeyArray, branch: Int[Array, ""]
+    def _enter(
+        self, key: PRNGKeyArray, branch: Int[Array, ""], routing: Bool[Array, ""]
     ) -> tuple[TwoStepState, Float[Array, " senses"]]:
         """Draw the control problem behind a branch: three noisy feature inputs, then five of pure noise."""
-        normal = jax.random.normal(key, (SENSES + FEATURES + 1,), jnp.float32)
-        noise, values, shared_pair = normal[:SENSES], normal[SENSES:-1], normal[-1] < 0
+        drawn = normal(key, SENSES + FEATURES + 1, wanted=routing)
+        noise, values, shared_pair = drawn[:SENSES], drawn[SENSES:-1], drawn[-1] < 0
         silent = jnp.where(shared_pair, 1, jnp.where(branch == E, 2, 0))
         active = jnp.arange(FEATURES) != silent
         target = jnp.where(active, values, 0)
