@@ -5,8 +5,10 @@ from .episodes import episode_returns, force
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
 from .layers import MLP, Dense, RankProjector
 from .learner import Agent, Average, Learner, Stream
+from .overlap import OverlapPenalty
 from .policies import FlaxPolicy, MLPPolicy, Policy
-from .ppo import PPO, PPOState
+from .ppo import PPO
+from .ppo_data import PPOState
 from .ppo_losses import SquaredError, Standardize
 from .probes import cross_talk
 from .two_step import TwoStepPolicy, measure_trap, route_probability, two_step_ppo
@@ -26,6 +28,7 @@ __all__ = [
     "Learner",
     "LossTerm",
     "MLPPolicy",
+    "OverlapPenalty",
     "PPOState",
     "Policy",
     "RankProjector",

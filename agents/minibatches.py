@@ -39,3 +39,8 @@ def shuffles(key: PRNGKeyArray, count: int, size: int) -> Int[Array, "count size
     index = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
     (row, column), _ = jax.lax.scan(shift, divmod(index, moduli[1]), salts.reshape(-1, 2, count, 1))
     return (row * moduli[1] + column).astype(jnp.int32)
+
+
+def take(x: Array, indices: Int[Array, "..."], axis: int) -> Array:
+    """`jnp.take`, without the bounds checks that a shuffle cannot fail."""
+    return x.at[(slice(None),) * axis + (indices,)].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, PyTree
 LIMIT = 10.0
 
 
-def _is_float(x: Array) -> bool:
+def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
@@ -24,7 +24,7 @@ class Normalizer(NamedTuple):
     @classmethod
     def init(cls, observations: PyTree) -> Self:
         mean = jax.tree.map(
-            lambda x: jnp.zeros(x.shape[1:] if _is_float(x) else (), jnp.float32), observations
+            lambda x: jnp.zeros(x.shape[1:] if is_float(x) else (), jnp.float32), observations
         )
         return cls(mean, jax.tree.map(jnp.ones_like, mean), jnp.int32(0))
 
@@ -33,7 +33,7 @@ class Normalizer(NamedTuple):
         share = 1 / (self.batches + 1).astype(jnp.float32)
 
         def pool(x: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-            if not _is_float(x):
+            if not is_float(x):
                 return mean, variance
             shift = x.mean(0) - mean
             pooled = (1 - share) * (variance + share * shift**2) + share * x.var(0)
@@ -48,6 +48,6 @@ class Normalizer(NamedTuple):
 
     def __call__(self, observations: PyTree) -> PyTree:
         def standardize(x: Array, mean: Array, variance: Array) -> Array:
-            return jnp.clip((x - mean) * jax.lax.rsqrt(variance + 1e-8), -LIMIT, LIMIT) if _is_float(x) else x
+            return jnp.clip((x - mean) * jax.lax.rsqrt(variance + 1e-8), -LIMIT, LIMIT) if is_float(x) else x
 
         return jax.tree.map(standardize, observations, self.mean, self.variance)

@@ -125,7 +125,7 @@ class Policy(Config):
         first: Bool[Array, "time batch"],
         space: Space,
     ) -> Output:
-        """Outputs for windows of steps, with time and batch merged. Memory is cleared where `first` is set."""
+        """Outputs for windows of steps, with time and batch merged. `first` clears the memory."""
         if not self.recurrent:
             return self.step(variables, carry, merge_leading(observations), space)[1]
 
@@ -175,7 +175,7 @@ class FlaxPolicy(Policy):
 class MLPPolicy(Policy):
     """Separate actor and critic MLPs, initialised as in Stable-Baselines3.
 
-    The layers are `encoder` (the actor's hidden layers), `projector` if there is a rank, `heads` and `critic`.
+    The layers are `encoder` (the actor's hidden layers), `projector` (with a rank), `heads` and `critic`.
     """
 
     hidden: tuple[Count, ...] = (64, 64)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -20,54 +20,15 @@ from .distributions import draw_noise
 from .episodes import episode_returns
 from .interventions import Batch, Intervention, Schedule
 from .learner import Actions, Agent, Average, Metrics, Stream
-from .minibatches import shuffles
+from .minibatches import shuffles, take
 from .normalizer import Normalizer
 from .parameters import graft, map_named, signature
 from .policies import FlaxPolicy, MLPPolicy, Output, Policy, merge_leading, repeat
+from .ppo_data import Minibatch, PPOState, Trajectory
 from .ppo_losses import SquaredError, Standardize, clipped_surrogate
 from .returns import generalized_advantages
 
 DEFAULT_RATE = 3e-4
-
-
-class PPOState(NamedTuple):
-    params: PyTree
-    constants: dict[str, PyTree]
-    """The network's other flax collections, such as a projector's basis."""
-    optimizer: optax.OptState
-    normalizer: Normalizer | None
-    episodes: Episodes
-    carry: PyTree
-    slots: tuple[PyTree, ...]
-    """One for each intervention."""
-    key: PRNGKeyArray
-    """The seed's key. It never changes: each stream is derived from it and the iteration."""
-    iteration: Int[Array, ""]
-    """The latest update, which tells evaluation what interventions are on."""
-
-
-class Trajectory(NamedTuple):
-    observation: PyTree
-    """As the network saw it, after any normalisation."""
-    info: dict[str, Array]
-    first: Bool[Array, "time envs"]
-    action: PyTree
-    log_prob: Float[Array, "time envs"]
-    value: Float[Array, "time envs"]
-    reward: Float[Array, "time envs"]
-    terminated: Bool[Array, "time envs"]
-    truncated: Bool[Array, "time envs"]
-    next_value: Float[Array, "time envs"]
-    """The value of the true next observation, wherever the step did not terminate."""
-    carry: PyTree
-    """The policy's memory at the start of each window."""
-
-
-class Minibatch(NamedTuple):
-    trajectory: Trajectory
-    advantage: Float[Array, "time windows"]
-    target: Float[Array, "time windows"]
-    key: PRNGKeyArray
 
 
 class PPO(Agent):
@@ -117,7 +78,8 @@ class PPO(Agent):
     def validate(self) -> None:
         if self.rollout_steps % self.sequence_length:
             raise ConfigError(
-                f"sequence_length is {self.sequence_length}, but must divide rollout_steps, {self.rollout_steps}."
+                f"sequence_length is {self.sequence_length}, but must divide "
+                f"rollout_steps, {self.rollout_steps}."
             )
         if self._windows % self.minibatches:
             raise ConfigError(
@@ -241,7 +203,7 @@ class PPO(Agent):
             (episodes, carry), (draws, noise) = now, inputs
             seen = _normalized(state, episodes.observation)
             carry, (distribution, value) = self._step(state, carry, seen, schedule)
-            action = distribution.draw(noise)
+            action: Any = distribution.draw(noise)
             following, ended, step = envs.step(episodes, action, draws)
             transition = Trajectory(
                 seen,
@@ -325,8 +287,8 @@ class PPO(Agent):
             now: tuple[PyTree, optax.OptState], inputs: tuple[Array, Array, PRNGKeyArray]
         ) -> tuple[Any, Any]:
             (params, moments), (indices, advantage, key) = now, inputs
-            chosen, targets = jax.tree.map(lambda x: _take(x, indices, 1), (windows, target))
-            chosen = chosen._replace(carry=jax.tree.map(lambda x: _take(x, indices, 0), carries))
+            chosen, targets = jax.tree.map(lambda x: take(x, indices, 1), (windows, target))
+            chosen = chosen._replace(carry=jax.tree.map(lambda x: take(x, indices, 0), carries))
             minibatch = Minibatch(chosen, advantage, targets, key)
             gradients, metrics = jax.grad(self.loss, has_aux=True)(params, state, minibatch, schedule)
             gradients = schedule.mask(gradients)
@@ -341,7 +303,7 @@ class PPO(Agent):
 
         order = shuffles(Stream.MINIBATCHES.key(state.key, iteration), self.epochs, self._windows)
         order = order.reshape(self.epochs, self.minibatches, -1)
-        advantages = jnp.moveaxis(_take(advantage, order, 1), 0, 2)
+        advantages = jnp.moveaxis(take(advantage, order, 1), 0, 2)
         if self.advantages is not None:
             advantages = jax.vmap(self.advantages)(advantages)
         keys = jax.random.split(Stream.INTERVENTIONS.key(state.key, iteration), order.shape[:2])
@@ -402,7 +364,3 @@ def _variables(state: PPOState, params: PyTree) -> dict[str, PyTree]:
 
 def _normalized(state: PPOState, observation: PyTree) -> PyTree:
     return observation if state.normalizer is None else state.normalizer(observation)
-
-
-def _take(x: Array, indices: Int[Array, "..."], axis: int) -> Array:
-    return x.at[(slice(None),) * axis + (indices,)].get(mode="promise_in_bounds", wrap_negative_indices=False)

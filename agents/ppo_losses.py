@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import chex
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -12,6 +13,7 @@ def clipped_surrogate(
     ratio: Float[Array, "*batch"], advantage: Float[Array, "*batch"], clip: Float[ArrayLike, ""]
 ) -> Float[Array, "*batch"]:
     """Minus Equation 7 of Schulman et al. (2017)."""
+    chex.assert_equal_shape([ratio, advantage])
     return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
 
 

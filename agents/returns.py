@@ -1,5 +1,6 @@
 """Return estimators."""
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -19,6 +20,7 @@ def generalized_advantages(
     `next_value[t]` is the value of the true observation after step t. A truncated step bootstraps from it
     and a terminated one does not; neither looks into the next episode.
     """
+    chex.assert_equal_shape([reward, value, next_value, terminated, truncated])
     errors = reward + discount * jnp.where(terminated, 0, next_value) - value
 
     def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -16,7 +16,8 @@ from .episodes import begin, episode_returns, force, play
 from .interventions import VisitationFloor
 from .layers import MLP, Dense, Head, Heads, RankProjector, tanh
 from .policies import LogStd, Output, Policy
-from .ppo import PPO, PPOState
+from .ppo import PPO
+from .ppo_data import PPOState
 from .ppo_losses import Standardize
 from .probes import cross_talk
 

@@ -111,5 +111,6 @@ def table(name: str, case: Case, measured: dict[str, Any]) -> Table:
         "peak MB",
         case.outcome,
     ]
-    note = f"Roof: {roof['flops'] / 1e9:,.0f} GFLOP/s on {roof['device']}. Leads are per core; outcomes are medians."
+    note = f"Roof: {roof['flops'] / 1e9:,.0f} GFLOP/s on {roof['device']}."
+    note += " Leads are per core, and outcomes are medians."
     return Table(f"{name}: {case.about}", columns, rows, note)

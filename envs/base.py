@@ -2,22 +2,22 @@
 
 from typing import Any, NamedTuple
 
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from .config import Config
 from .spaces import Space
 
 
 class Step(NamedTuple):
-    """What `Env.step` returns. A plain tuple in this order is as good."""
+    """What `Env.step` returns. A plain tuple in this order is as good, and so are Python scalars."""
 
     state: PyTree
     observation: PyTree
     """The true next observation, even when the episode has just ended."""
-    reward: Float[ArrayLike, ""]
-    terminated: Bool[ArrayLike, ""]
+    reward: Float[Array, ""]
+    terminated: Bool[Array, ""]
     """The episode reached a state with no future value."""
-    truncated: Bool[ArrayLike, ""]
+    truncated: Bool[Array, ""]
     """The episode was cut short, so learners bootstrap from `observation`."""
 
 

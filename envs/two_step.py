@@ -47,7 +47,7 @@ class TwoStep(Env):
         error = jnp.sum(jnp.where(state.active, action.control - state.target, 0) ** 2)
         reward = jnp.where(state.branch == E, self.delta, 0) - error
         entered, senses = self._enter(key, action.route, routing)
-        return Step(entered, _observe(entered, senses), reward, ~routing, False)
+        return Step(entered, _observe(entered, senses), reward, ~routing, jnp.bool(False))
 
     def _enter(
         self, key: PRNGKeyArray, branch: Int[Array, ""], routing: Bool[Array, ""]

@@ -138,6 +138,12 @@ def _probability(cell: str) -> float:
     return float(parts[1]) / divisor if divisor else math.nan
 
 
+def _likeness(name: str) -> str:
+    """What "key" shares with "Key.", and "1" with "1.0": such a slip would change the verdict unseen."""
+    folded = re.sub(r"\b\.$", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", folded)
+
+
 class _Names:
     """The actions or the features seen so far."""
 
@@ -154,9 +160,7 @@ class _Names:
     def _admit(self, name: str, line: int) -> str:
         if not name or any(unicodedata.category(character) == "Cc" for character in name):
             raise ConfigError(f"line {line}: the {self.kind} {name!r} is not a printable name.")
-        # Read as two names, a slip such as "Key" for "key" or "1.0" for "1" would change the verdict unseen.
-        likeness = re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", name).casefold()
-        if (known := self.by_likeness.setdefault(likeness, name)) != name:
+        if (known := self.by_likeness.setdefault(_likeness(name), name)) != name:
             raise ConfigError(
                 f"line {line}: is the {self.kind} {name!r} the same as {known!r}? "
                 "Spell them alike if so, and rename one if not."

@@ -36,7 +36,7 @@ def conditions(values: Any) -> Iterator[tuple[str, Any]]:
 def curves(
     metric: xr.DataArray, ax: Axes | None = None, *, each_seed: bool = False, legend: bool = True
 ) -> Axes:
-    """A metric against steps: for each arm or swept value, the mean with its 95% band, or a line for each seed."""
+    """A metric against steps, for each condition: the mean with its 95% band, or a line for each seed."""
     ax = ax or _new_axes()
     styles = itertools.cycle(itertools.product(("-", "--", ":"), COLORS))
     for (name, values), (dash, color) in zip(conditions(metric), styles, strict=False):
@@ -60,7 +60,7 @@ def curves(
 
 
 def dots(values: xr.DataArray, ax: Axes | None = None, *, reported: dict[str, float] | None = None) -> Axes:
-    """For each condition, a dot for each seed and the mean with its 95% interval, beside any reported mean."""
+    """For each condition: a dot for each seed, the mean with its 95% interval, and any reported mean."""
     ax, names = ax or _new_axes(), []
     for index, ((name, each), color) in enumerate(zip(conditions(values), itertools.cycle(COLORS))):
         names.append(name)

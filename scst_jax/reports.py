@@ -99,9 +99,8 @@ def report_run(run: Run) -> None:
     """Write the report of a stored run in its folder."""
     assert run.path is not None
     finals, grid, learner = final_metrics(run), run.config["grid"], run.config["learner"]
-    lead = [
-        f"{len(grid['seeds'])} seeds, {grid['steps'][-1]:,} steps each, on {run.config['environment']['device']}."
-    ]
+    device = run.config["environment"]["device"]
+    lead = [f"{len(grid['seeds'])} seeds, {grid['steps'][-1]:,} steps each, on {device}."]
     lead += ["This run has not finished."] * (not run.finished)
     lead += [f"Went non-finite: {json.dumps(failure)}." for failure in run.failures[:20]]
 

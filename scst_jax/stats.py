@@ -1,7 +1,7 @@
 """Intervals and contrasts over seeds, which are the unit of replication.
 
-Functions take a labelled array with a `seed` dimension, or a plain array with seeds on its first axis, and keep
-every other dimension. A seed with a missing value is an error unless `drop_failed` is set, and is then counted.
+Functions take a labelled array with a `seed` dimension, or a plain array with seeds on its first axis, and
+keep every other dimension. A seed with a missing value is an error; `drop_failed` drops and counts it.
 """
 
 from collections.abc import Callable, Hashable
@@ -19,7 +19,7 @@ BATCH_ELEMENTS = 2**22
 
 
 class Estimate(NamedTuple):
-    """A value and its interval: floats, or labelled arrays if dimensions remain. One seed gives NaN bounds."""
+    """A value and its interval: floats, or labelled arrays if dimensions remain. One seed has no bounds."""
 
     value: Any
     low: Any
@@ -102,7 +102,7 @@ def interaction(
 
 
 def binomial(successes: Values, trials: int | None = None, *, confidence: float = 0.95) -> Estimate:
-    """A proportion with its exact Clopper-Pearson interval, from a count and `trials` or a flag for each seed."""
+    """A proportion with its exact Clopper-Pearson interval, from a count and `trials`, or seeds' flags."""
     _require_confidence(confidence)
     if trials is None:
         flags = _by_seed(successes)
@@ -183,8 +183,8 @@ def _complete(values: xr.DataArray, drop_failed: bool) -> xr.DataArray:
     whole = xr.apply_ufunc(np.isfinite, values).all([dim for dim in values.dims if dim != "seed"])
     if not (drop_failed or whole.all()):
         raise ConfigError(
-            f"Seeds {values['seed'].values[~whole.values].tolist()} have values that are not finite: they failed, "
-            "or have not trained that far. Pass drop_failed=True to leave them out and count them."
+            f"Seeds {values['seed'].values[~whole.values].tolist()} have values that are not finite: "
+            "they failed, or have not trained that far. Pass drop_failed=True to drop and count them."
         )
     return values.isel(seed=whole.values)
 

@@ -1,6 +1,7 @@
 """Exact optima of the tied tasks. Arguments broadcast, and p is the share of E in the fitting data.
 
-On a phase boundary, derivatives are those of the collision side; at p = 0 and 1 they are the inward ones.
+On a phase boundary, or within rounding of one, derivatives are those of the collision side. At p = 0 and 1
+they are the inward ones.
 """
 
 import math
@@ -13,6 +14,7 @@ from ._inputs import FINITE, NONNEGATIVE, PROBABILITY, Lanes, Range, lanewise
 
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 PHASE_BOUNDARIES = (GOLDEN_RATIO**-2, GOLDEN_RATIO**-1)  # p_- and p_+ of Proposition 8
+_BOUNDARY_WIDTH = 24  # in machine epsilons: no float lies on a boundary, and rounding must not pick the side
 
 
 class Frame(NamedTuple):
@@ -42,9 +44,9 @@ def weighted_frame(a: Lanes, b: Lanes, c: Lanes) -> Frame:
 
     With two zero weights the optimum is not unique, and the first such pair collides.
     """
-    first = (a == 0) | ((b > 0) & (c > 0) & (_slack(a, b, c) <= 0))
-    second = ~first & ((b == 0) | ((c > 0) & (_slack(b, a, c) <= 0)))
-    third = ~first & ~second & ((c == 0) | (_slack(c, a, b) <= 0))
+    first = (a == 0) | ((b > 0) & (c > 0) & _collides(a, b, c))
+    second = ~first & ((b == 0) | ((c > 0) & _collides(b, a, c)))
+    third = ~first & ~second & ((c == 0) | _collides(c, a, b))
     collided = first | second | third
     x, y, z = (jnp.where(collided, 1, weight) for weight in (a, b, c))
     slack_a, slack_b, slack_c = _slack(x, y, z), _slack(y, x, z), _slack(z, x, y)
@@ -53,6 +55,15 @@ def weighted_frame(a: Lanes, b: Lanes, c: Lanes) -> Frame:
     g13 = jnp.where(collided, second, slack_a * slack_c / 4)
     g23 = jnp.where(collided, third, slack_a * slack_b / 4)
     return Frame(a * g12 + b * g13 + c * g23, g12, g13, g23)
+
+
+def _collides(own: Lanes, other: Lanes, another: Lanes) -> Array:
+    slack = _slack(own, other, another)
+    return slack <= _rounding(slack) * jnp.minimum(own / jnp.maximum(other, another), 1)
+
+
+def _rounding(like: Array) -> float:
+    return _BOUNDARY_WIDTH * float(jnp.finfo(like.dtype).eps)
 
 
 def _slack(own: Lanes, other: Lanes, another: Lanes) -> Array:
@@ -108,7 +119,7 @@ class CentralPhase(NamedTuple):
     def order_parameter(self, p: Lanes) -> Array:
         # The clip keeps the pole at |w| = 1 out of gradients; by 1/2 the value is already past 1.
         value = self.value(jnp.clip(self.coordinate(p), -0.5, 0.5))
-        return jnp.where(jnp.abs(value) < 1, value, jnp.sign(value))
+        return jnp.where(jnp.abs(value) < 1 - _rounding(value), value, jnp.sign(value))
 
 
 @lanewise(p=PROBABILITY, delta=FINITE, noise_variance=NONNEGATIVE)

@@ -216,7 +216,7 @@ def _solve(
         diffrax.Tsit5(),
         times[0],
         times[-1],
-        None,
+        1e-2,  # a first try; asking diffrax for one would compile the field twice more
         (logits, params, jnp.zeros((), start.dtype)),
         saveat=diffrax.SaveAt(ts=times),
         stepsize_controller=diffrax.ClipStepSizeController(

@@ -45,5 +45,7 @@ def draw_pairs(key: PRNGKeyArray, law: Weights, count: int) -> Pairs:
 
 def observe(key: PRNGKeyArray, pairs: Pairs, dim: int, noise: ArrayLike) -> Observations:
     """Give each pair standard normal values, and channel noise of standard deviation `noise`."""
-    normals = jax.random.normal(key, (*pairs.shape[:-1], 2 + dim))
+    # Drawn as one long vector, since XLA's CPU backend does not vectorise over a short last axis.
+    flat = jax.lax.optimization_barrier(jax.random.normal(key, (pairs.size // 2 * (2 + dim),)))
+    normals = flat.reshape(*pairs.shape[:-1], 2 + dim)
     return Observations(pairs, normals[..., :2], noise * normals[..., 2:])

@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "Time the benchmarks on this machine's device.")
     bench.add_argument("cases", nargs="*", help="names from --list (default: the short ones)")
+    bench.add_argument("--all", action="store_true", help="time every case")
     bench.add_argument("--list", action="store_true", help="show the cases, and stop")
     bench.add_argument(
         "--peers", metavar="PYTHON", help="also time the peers, with the interpreter that has them"

@@ -107,7 +107,7 @@ def _bench(options: Namespace) -> None:
     if options.json and Path(options.json).exists():
         raise ConfigError(f"{options.json} already exists. Choose a new file.")
     results = {}
-    for name in options.cases or [name for name, case in CASES.items() if case.short]:
+    for name in options.cases or [name for name, case in CASES.items() if case.short or options.all]:
         results[name] = harness.measure(CASES[name], options.peers)
         show(harness.table(name, CASES[name], results[name]))
         if options.json:

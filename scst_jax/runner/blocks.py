@@ -115,7 +115,7 @@ class Group:
 
 
 class Block:
-    """Lanes that run as one call. A short last block repeats a lane, so that it needs no program of its own."""
+    """Lanes that run as one call. A short last block repeats a lane, to share the others' program."""
 
     def __init__(self, group: Group, lanes: list[int], device: Any):
         self.group, self.lanes, self._device = group, lanes, device
@@ -161,8 +161,8 @@ def make_groups(
 def require_fit(needed: int, budget: int) -> None:
     if needed > budget:
         raise ConfigError(
-            f"One seed needs about {decimal(needed)}, but {decimal(budget)} of memory is available. Shrink the "
-            "learner's largest arrays (its environments, rollout or buffer), or raise `memory`."
+            f"One seed needs about {decimal(needed)}, but {decimal(budget)} of memory is available. "
+            "Shrink the learner's largest arrays (its environments, rollout or buffer), or raise `memory`."
         )
 
 
@@ -223,7 +223,7 @@ def _bytes_needed(program: Any) -> int:
 def running(
     groups: Sequence[Group], job: Callable[[Block], T], workers: int, execution: Execution
 ) -> Iterator[list[Future[T]]]:
-    """Run `job` on every block in threads, each of which holds a device. Leaving waits for begun jobs alone."""
+    """Run `job` on every block in threads that each hold a device. Leaving waits for begun jobs alone."""
     free: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in itertools.islice(itertools.cycle(execution.chosen_devices), workers):
         free.put(device)

@@ -15,21 +15,19 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from scst_jax import agents, envs
+from scst_jax import envs
 from scst_jax.envs.config import Config, ConfigError, fields, parts
 
 LARGEST_INLINE_ARRAY = 256
 _SPACES = (envs.Discrete, envs.Box, envs.RouteControl)
 _FLAX_PLUMBING = ("parent", "name")
 
-assert agents  # Imported so that its configs are among the subclasses of Config.
-
 
 def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("scst_jax.")
 
 
-def _our_classes(base: type = Config) -> dict[str, type]:
+def _our_classes(base: type[Config] = Config) -> dict[str, type]:
     found: dict[str, type] = {space.__name__: space for space in _SPACES}
     for cls in filter(_is_ours, base.__subclasses__()):
         found |= {cls.__name__: cls} | _our_classes(cls)
@@ -103,7 +101,7 @@ def rebuild(description: Any, twin: Any = None, spares: Any = (), path: str = "l
             return twin
     items = {
         name: rebuild(item, parts(twin).get(name), spares, f"{path}.{name}")
-        for name, item in description.get("fields", description.get("dict")).items()
+        for name, item in description["fields" if "fields" in description else "dict"].items()
     }
     if "dict" in description:
         return items
@@ -130,8 +128,8 @@ def _find(description: dict[str, Any], spares: Any, path: str) -> Any:
     if len({id(type(value) if "fields" in description else value) for value in matches}) == 1:
         return matches[0]
     raise Missing(
-        f"{path} is your own {description['external']}, which a stored run holds by name alone. Pass the run's "
-        "learner again as `learner=`, and anything that only its sweep or arms hold in `external=[...]`."
+        f"{path} is your own {description['external']}, which a stored run holds by name alone. "
+        "Pass the run's learner again as `learner=`, and what only its sweep or arms hold in `external=`."
         + (" Several of the objects given have that name; give them names of their own." if matches else "")
     )
 

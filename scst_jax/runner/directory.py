@@ -97,7 +97,8 @@ def read_config(path: Path) -> dict[str, Any]:
         ) from error
     if version > FORMAT_VERSION:
         raise StorageError(
-            f"{path} has format version {version}, but this scst-jax reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format version {version}, but this scst-jax reads up to {FORMAT_VERSION}. "
+            "Upgrade it."
         )
     if fingerprint != _fingerprint(config):
         raise StorageError(

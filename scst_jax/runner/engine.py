@@ -58,7 +58,7 @@ def unfinished(plan: Plan, store: Store) -> list[int]:
 
 
 def execute(plan: Plan, store: Store, execution: Execution) -> Outcome:
-    """Train every lane to the plan's last step, or until a signal arrives, leaving its snapshot in `store`."""
+    """Train every lane to the plan's last step, or until a signal, leaving its snapshot in `store`."""
     lanes = hosts.share(unfinished(plan, store))
     hosts.meet()  # Every process must have seen the same checkpoints.
     begun = {lane: store.history(lane) for lane in lanes}
@@ -115,7 +115,7 @@ class _Trainer:
         self.names: dict[int, tuple[str, ...]] = {}
         self.tallies: dict[int, Tally] = {}
         self.paces: dict[int, int] = {}
-        # What workers ask the calling thread to do. Bounded, so that snapshots cannot pile up behind a slow disk.
+        # Work for the calling thread. Bounded, so that snapshots cannot pile up behind a slow disk.
         self.requests: queue.Queue[Callable[[], Any]] = queue.Queue(4 * execution.workers)
 
     def tasks(self, group: Group) -> dict[str, Task]:
@@ -165,7 +165,7 @@ class _Trainer:
         arrays = (
             block.stack([self.store.arrays(lane) for lane in block.lanes]) if earlier[0] else block("start")
         )
-        own = arrays, block.stack([Tally(*history.tally or self.tallies[group]) for history in histories])  # type: ignore[arg-type]
+        own = arrays, block.stack([Tally(*history.tally or self.tallies[group]) for history in histories])
         rows = [list(history.rows) for history in histories]
         updates, marks = histories[0].updates, plan.marks(block.lanes[0])
         saved_at, over = time.monotonic(), False

@@ -19,7 +19,7 @@ from .directory import PathLike
 from .execution import Execution
 from .layout import Arrays, Layout, pack
 from .loop import Measure
-from .plan import Grid, Plan, Variant, checked, evaluation_steps, read_measures
+from .plan import Grid, Label, Plan, Variant, checked, evaluation_steps, read_measures
 from .run import Run
 from .store import Store
 from .training import EVALUATIONS, launch
@@ -102,7 +102,7 @@ def fork(
     branches = [Arm.read(name, given) for name, given in arms.items()]
     origin, sources, coords = parent.plan, parent.lanes, parent.coords
     seeds = coords.pop("seed", [origin.seed(sources[0])])
-    axes = {"arm": [arm.name for arm in branches]}
+    axes: dict[str, list[Label]] = {"arm": [arm.name for arm in branches]}
     axes |= {
         f"parent_{name}" if name.replace("parent_", "") == "arm" else name: each
         for name, each in coords.items()
@@ -110,8 +110,8 @@ def fork(
 
     variants = []
     for arm in branches:
-        for source in sources[:: len(seeds)]:
-            update, old = int(origin.marks(source)[-1]), origin.variant(source)
+        for lane in sources[:: len(seeds)]:
+            update, old = int(origin.marks(lane)[-1]), origin.variant(lane)
             variant = Variant(arm.learner(old.learner, update), update)
             adopted = jax.eval_shape(_adopted(arm.edit), variant.strong, old.layout.state, np.int32(update))
             advice = "Convert it with a 'state' function"

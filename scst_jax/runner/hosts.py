@@ -1,4 +1,4 @@
-"""Several processes joined by `jax.distributed`. They share a run directory, and only ever wait for each other."""
+"""Several processes joined by `jax.distributed`. They share a folder, and only wait for each other."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -162,6 +162,12 @@ def read_seeds(seeds: int | Iterable[int]) -> list[int]:
     return listed
 
 
+def read_steps(steps: Any) -> int:
+    """A budget, which may be written as 1e6."""
+    require("steps", int(steps) if isinstance(steps, float) and steps.is_integer() else steps, Count)
+    return int(steps)
+
+
 def read_measures(metrics: Mapping[str, Measure] | None) -> Measures:
     if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise ConfigError(
@@ -194,14 +200,12 @@ def read_sweep(
 
 def evaluation_steps(learners: Sequence[Learner], steps: int, evaluations: int, first: int = 0) -> list[int]:
     """Evenly spaced steps after `first`, each a whole number of updates for every learner."""
-    if isinstance(steps, float) and steps.is_integer():
-        steps = int(steps)
-    require("steps", steps, Count)
+    steps = read_steps(steps)
     require("evaluations", evaluations, Count)
     if evaluations > MAX_EVALUATIONS:
         raise ConfigError(f"evaluations is {evaluations:,}, but must be at most {MAX_EVALUATIONS:,}.")
     sizes = sorted({learner.steps_per_update for learner in learners})
-    unit, steps = math.lcm(*sizes), int(steps)
+    unit = math.lcm(*sizes)
     units = -(-steps // unit)
     if units * unit // sizes[0] > MAX_UPDATES:
         raise ConfigError(f"steps is {steps:,}, which is past the limit of {MAX_UPDATES:,} updates.")

@@ -148,7 +148,7 @@ class Run:
         )
 
     def labelled(self, results: Mapping[int, Arrays], inner: tuple[str, ...] = ()) -> xr.Dataset:
-        """Each lane's arrays under this run's labels, padded to a common shape. `inner` names their first axes."""
+        """Each lane's arrays under this run's labels, padded to one shape. `inner` names the first axes."""
         variables = {}
         for name in dict.fromkeys(name for lane in self.lanes for name in results[lane]):
             found = {
@@ -158,7 +158,7 @@ class Run:
             dtype = np.result_type(*{array.dtype for array in found.values()})
             joined = np.full((self._lanes.size, *shape), np.nan if dtype.kind == "f" else 0, dtype)
             for index, array in found.items():
-                joined[index, *map(slice, array.shape)] = array
+                joined[index, ...][tuple(map(slice, array.shape))] = array
             extra = [f"{name}_dim{axis}" for axis in range(len(shape) - len(inner))]
             dims = (*self._lanes.dims, *inner[: len(shape)], *extra)
             variables[name] = dims, joined.reshape(self._lanes.shape + shape)

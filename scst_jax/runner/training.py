@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from scst_jax.agents.learner import Learner
 from scst_jax.envs.batch import nbytes
-from scst_jax.envs.config import ConfigError, Count, require
+from scst_jax.envs.config import ConfigError
 
 from . import directory, hosts
 from .blocks import require_fit
@@ -31,6 +31,7 @@ from .plan import (
     evaluation_steps,
     read_measures,
     read_seeds,
+    read_steps,
     read_sweep,
     strengthen,
 )
@@ -230,8 +231,7 @@ def _continue(run: Run, steps: int | None, options: Execution) -> Run:
 
 def _extended(plan: Plan, steps: int) -> Grid:
     """The grid with more evaluations, as far apart as before."""
-    grid, steps = plan.grid, int(steps) if isinstance(steps, float) and steps.is_integer() else steps
-    require("steps", steps, Count)
+    grid, steps = plan.grid, read_steps(steps)
     planned = grid.steps[-1] - grid.first_step
     if steps <= planned - max(variant.learner.steps_per_update for variant in plan.variants):
         raise ConfigError(f"steps is {steps:,}, but it is the run's total, which is already {planned:,}.")
@@ -275,7 +275,7 @@ def launch(
         ],
         "metrics": [name for name, _ in plan.measures],
         "parent": parent,
-        "environment": directory.environment(options.chosen_devices[0]) | {"block_size": options.block_size},
+        "environment": directory.environment(options.chosen_devices[0]),
     }
     with contextlib.nullcontext() if path is None else directory.locked(path, new=True):
         store = Store(path / CHECKPOINTS if path and options.checkpoint_every is not None else None)
@@ -291,6 +291,8 @@ def _complete(plan: Plan, store: Store, config: dict[str, Any], path: Path | Non
     outcome = execute(plan, store, options)
     if outcome.stopped_by is None:
         store.synchronize()
+    if outcome.block_size:  # Rounding depends on it, and it is known only once the programs are compiled.
+        config = config | {"environment": config["environment"] | {"block_size": outcome.block_size}}
     seconds = {"compile": outcome.compile_seconds, "train": outcome.train_seconds}
     run = Run(*tabulate(plan.grid, store), config, path, seconds, lane_numbers(plan.grid), store, plan)
     if failures := run.failures:
@@ -304,6 +306,7 @@ def _complete(plan: Plan, store: Store, config: dict[str, Any], path: Path | Non
             stacklevel=4,
         )
     if path is not None and hosts.is_first():
+        directory.write_config(path, config)
         directory.write_dataset(path / METRICS, run.metrics.merge(run.status))
     if outcome.stopped_by is not None:
         raise Interrupted(run, outcome.stopped_by)

@@ -43,7 +43,7 @@ class Workspace:
         self, name: str, begin: Callable[..., Run], arguments: dict[str, Any], external: Any = ()
     ) -> Run:
         path = self._folder / "runs" / name
-        options = {"progress": name, "report": False} | self._execution
+        options: dict[str, Any] = {"progress": name, "report": False} | self._execution
         if (path / directory.CONFIG).exists():
             return resume(path, metrics=arguments.get("metrics"), external=external, **options)
         hosts.once(lambda: shutil.rmtree(path, ignore_errors=True))  # It stopped before it had a config.
@@ -51,7 +51,7 @@ class Workspace:
 
 
 class Study(Config):
-    """A protocol as a config whose defaults are the source's. It composes the library, and has no training loop."""
+    """A protocol as a config whose defaults are the source's. It has no training loop of its own."""
 
     name: ClassVar[str]
     title: ClassVar[str]

@@ -7,9 +7,9 @@ from scst_jax.reports import Table, number, span
 from scst_jax.stats import Estimate
 
 RULE = (
-    "Each claim has a range, fixed beforehand, in which the source would be borne out. The verdict is 'agrees' if "
-    "the whole 95% interval (or an exact value) lies in it, 'disagrees' if none of it does, and 'inconclusive' "
-    "otherwise. It is 'not comparable' if the protocol was changed or the source gives no figure."
+    "Each claim has a range, fixed beforehand, in which the source would be borne out. The verdict is "
+    "'agrees' if the whole 95% interval (or an exact value) lies in it, 'disagrees' if none of it does, and "
+    "'inconclusive' otherwise. It is 'not comparable' with a changed protocol or no reported figure."
 )
 
 

@@ -80,7 +80,7 @@ def _finish(study: Study, path: Path, config: dict[str, Any], execution: dict[st
     summary = {key: config[key] for key in ("study", "preset", "changes", "environment")} | {"claims": claims}
     tables = list(study.tables(results))
 
-    if study == type(study)():
+    if describe(study) == describe(type(study)()):
         scale = "This is the source's full protocol."
     elif study.same_protocol:
         scale = "This is the source's protocol with another sample size."

@@ -47,10 +47,10 @@ class TwoStepStudy(Study):
     name = "two-step"
     title = "A self-confirming superposition trap under PPO"
     about = (
-        "Branch E pays more than branch S, but needs different features kept apart. Agents start out preferring S "
-        "(low) or E (high). At rank 2, one that starts low learns a code that confuses the features of E, so E "
-        "really is worse for it, and it stays with S. The same capacity, started high, earns more. At rank 64 "
-        "nothing has to be confused, and both starts find E."
+        "Branch E pays more than branch S, but needs different features kept apart. Agents start out "
+        "preferring S (low) or E (high). At rank 2, one that starts low learns a code that confuses the "
+        "features of E, so E really is worse for it, and it stays with S. The same capacity, started high, "
+        "earns more. At rank 64 nothing has to be confused, and both starts find E."
     )
     presets: ClassVar = {
         "smoke": Preset(
@@ -199,7 +199,7 @@ class TwoStepStudy(Study):
     def figures(self, results: xr.Dataset) -> Iterable[Picture]:
         main = _derived(results.drop_sel(arm=COMPARATOR, errors="ignore"))
         figure = Figure((11, 6.4), layout="constrained")
-        top, bottom = figure.subfigures(2, 1)
+        top, bottom = figure.subfigures(2, 1, squeeze=False)[:, 0]
         ax = plots.curves(main["route_curve"], top.subplots(), each_seed=True, legend=False)
         ax.set(
             title=f"Every seed's policy ({self.seeds} for each arm)", ylabel="p(E)", ylim=(0, 1), xmargin=0
@@ -220,8 +220,8 @@ class TwoStepStudy(Study):
                 ax.axhline(0, color="0.75", linewidth=0.8, zorder=0)
         ax.legend(loc="lower right")
         caption = (
-            "Top: the probability of E through training. Bottom, as in the paper's Figure 4: each seed's endpoint, "
-            "and the mean with its 95% seed-bootstrap interval."
+            "Top: the probability of E through training. Bottom, as in the paper's Figure 4: each seed's "
+            "endpoint, and the mean with its 95% seed-bootstrap interval."
         )
         yield Picture("trap", figure, caption)
 

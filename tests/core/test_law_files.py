@@ -73,6 +73,7 @@ def test_numbered_features_keep_their_order(read):
         ("Total,,,2", "line 6 has no feature_i"),
         ("go,door", "line 6 has no feature_j"),
         ("go,Door,wall,0.1", "line 6: is the feature 'Door' the same as 'door'"),
+        ("go,\uff44oor.,wall,0.1", "the same as 'door'"),
         ("go,1,1.0,0.1", "is the feature '1.0' the same as '1'"),
         ("go,\x1b[31m,wall,0.1", "not a printable name"),
     ],

@@ -95,10 +95,10 @@ def test_derivatives_at_the_ends_and_boundaries_are_one_sided(dtype):
     points = np.array([0, 1, LOW, HIGH], dtype)
     np.testing.assert_allclose(jax.vmap(jax.grad(loss))(points), [1, -1, 1, -1], atol=1e-5)
     for curvature in (jax.hessian(loss), jax.grad(theory.order_parameter)):
-        values = np.asarray(jax.vmap(curvature)(points))
-        assert (values[:2] == 0).all()
-        assert (np.isclose(values[2:], 0) | np.isclose(values[2:], -2.5 * (2 + 5**0.5))).all()
-    assert np.isfinite(jax.vmap(jax.hessian(theory.order_parameter))(points)).all()
+        assert not jax.vmap(curvature)(points).any()
+        inside = jax.vmap(curvature)(points + np.array([0, 0, 1e-6, -1e-6], dtype))
+        np.testing.assert_allclose(inside[2:], -2.5 * (2 + 5**0.5), rtol=1e-4)
+    assert not jax.vmap(jax.hessian(theory.order_parameter))(points).any()
 
 
 def test_bad_input_raises_when_concrete_and_voids_its_lane_when_traced():

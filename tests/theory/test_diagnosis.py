@@ -34,6 +34,47 @@ def test_margins_and_remedies_of_the_three_feature_task(delta):
     np.testing.assert_allclose(result.overlap_penalty, [theory.critical_overlap_penalty(delta), 0], atol=1e-6)
 
 
+def test_proposition_13_lifts_the_replay_threshold():
+    task = theory.codimension_one_lift(4)
+    result = theory.diagnose(task.laws, [0, 0.5 * task.window], 4)
+    assert result.replay_fraction[0] == pytest.approx(2 * 0.435663476749498, abs=1e-6)
+
+
+def traps_on_a_grid(weights, rewards, grid_overlaps):
+    """Definition 1 and the feedback margin at each action, over the best codes of a grid."""
+    losses = 2 * grid_overlaps @ weights.T
+    adapted = rewards - losses.min(axis=0)
+    for action, loss in enumerate(losses.T):
+        optimal = loss < loss.min() + 1e-12
+        overlaps, returns = grid_overlaps[optimal], rewards - losses[optimal]
+        leads = returns[:, [action]] - returns
+        feedback = np.delete(leads, action, axis=1).min()
+        extra = (weights - weights[action]).clip(0) * (overlaps.min(axis=0) > 4e-3)
+        attributed = (2 * overlaps @ extra.T > leads).all(axis=0)
+        better = (rewards > rewards[action]) & (adapted > adapted[action])
+        yield feedback > 0 and (attributed & better).any(), feedback
+
+
+@pytest.mark.parametrize("tasks", [12, pytest.param(150, marks=pytest.mark.slow)])
+def test_definition_1_matches_a_grid_over_all_codes_in_the_plane(rng, tasks):
+    i, j = np.triu_indices(4, 1)
+    angles = np.indices((1, 72, 72, 72)).reshape(4, -1).T * np.pi / 72
+    grid_overlaps, verdicts = np.cos(angles[:, i] - angles[:, j]) ** 2, set()
+    for _ in range(tasks):
+        counts = rng.integers(1, 4, (3, 6)) * (rng.random((3, 6)) < 0.4)
+        counts[range(3), rng.integers(6, size=3)] += 1
+        weights, rewards = counts / counts.sum(axis=1, keepdims=True), 0.3 * rng.random(3)
+        laws = np.zeros((3, 4, 4))
+        laws[:, i, j] = laws[:, j, i] = weights
+        result = theory.diagnose(laws, rewards, 2, remedies=False)
+        for action, (trapped, feedback) in enumerate(traps_on_a_grid(weights, rewards, grid_overlaps)):
+            assert result.margins.feedback[action] == pytest.approx(feedback, abs=0.05)
+            if min(abs(feedback), abs(result.margins.suboptimality[action])) > 0.02:  # the grid's error
+                assert result.trapped[action] == trapped
+                verdicts.add(bool(trapped))
+    assert verdicts == {False, True}
+
+
 def test_no_penalty_helps_a_code_that_is_already_a_tight_frame():
     result = theory.diagnose(theory.matching_complement(2).laws, [0, 0.5], 2)
     assert result.overlap_penalty[0] == np.inf

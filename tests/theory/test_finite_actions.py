@@ -62,6 +62,14 @@ def test_a_flat_envelope_is_stationary(p):
     assert (theory.ascent_rate(*arguments) == 0) == (p <= 0.5)
 
 
+def test_a_discounted_return_is_no_envelope():
+    """Appendix G.2: stopping with probability p is concave in p, so no table of losses describes it."""
+    p, steps = np.array([0, 0.5, 1]), np.arange(400)[:, None]
+    returns = np.sum(p * (0.9 * (1 - p)) ** steps, axis=0)
+    np.testing.assert_allclose(returns, p / (1 - 0.9 + 0.9 * p))
+    assert theory.envelope_return(np.zeros((2, 2)), returns[[0, 2]], [0.5, 0.5]) < returns[1] - 0.4
+
+
 def test_the_ranking_bound_is_sharp():
     losses, policy = np.array([[0.1, 0.1], [0.1 / 0.25, 0], [0, 1]]), [0.25, 0.75]
     assert theory.joint_radius(losses) == pytest.approx(0.1)

@@ -48,6 +48,17 @@ def test_theorem_1_basins_and_fixed_endpoints():
     np.testing.assert_allclose(jax.vmap(end)(starts), [0, 0, 1, 1], atol=1e-8)
 
 
+def test_proposition_24_basins_of_a_smooth_envelope():
+    """With losses (z + 1)^2 and (z - 1)^2 the envelope's slope is 4 - 8p, so delta = 1 divides at 3/8."""
+
+    def response(weights, _):
+        z = weights[1] - weights[0]
+        return jnp.stack([(z + 1) ** 2, (z - 1) ** 2])
+
+    ends = [theory.exact_flow(response, [0, 1], [1 - p, p], [0, 20]).policy[-1, 1] for p in (0.374, 0.376)]
+    np.testing.assert_allclose(ends, [0, 1], atol=1e-8)
+
+
 def test_a_pulse_of_replay_matches_its_exact_solution():
     """On the plateau the logit falls at 1 - delta. Under full replay it rises at delta."""
 
@@ -58,41 +69,43 @@ def test_a_pulse_of_replay_matches_its_exact_solution():
     assert np.log(p / (1 - p)) == pytest.approx(np.log(0.25) - 0.5 * 3.99 + 0.5 * 0.01, abs=1e-8)
 
 
+@jax.jit
+@jax.value_and_grad
+def summed_ends(x, shifts, floors, stiffness):
+    """x holds what the lanes share: delta, the start, a fading entropy bonus and a penalty."""
+
+    def end(shift, floor, stiffness):
+        def schedule(time):
+            return Interventions(floor, x[2] * jnp.exp(-time) + stiffness, x[3])
+
+        return final_p(x[0], x[1] + shift, schedule, max_steps=256)
+
+    return jnp.nansum(jax.vmap(end)(shifts, floors, stiffness))
+
+
+SHARED = np.array([0.3, 0.46, 0.2, 1.5])
+ALIKE = np.zeros(4), np.full(4, 0.1), np.zeros(4)
+
+
 def test_gradients_through_a_schedule_match_finite_differences(slope):
-    @jax.jit
-    @jax.value_and_grad
-    def outcome(x):
-        return final_p(
-            x[0], x[1], lambda time: Interventions(entropy=x[2] * jnp.exp(-time), overlap_penalty=x[3])
-        )
-
-    x = np.array([0.3, 0.46, 0.2, 1.5])
-    expected = [slope(lambda h, axis=axis: outcome(x + h * axis)[0], 0, 1e-3) for axis in np.eye(4)]
-    np.testing.assert_allclose(outcome(x)[1], expected, atol=1e-6)
-
-
-def test_refitting_any_law_matches_the_closed_form_in_value_and_gradient():
-    solve = jax.value_and_grad(final_p)
-    interventions = Interventions(overlap_penalty=1.5)
-    numerical = solve(0.3, 0.33, interventions, theory.code_response(LAWS, 2, starts=2))
-    np.testing.assert_allclose(numerical, solve(0.3, 0.33, interventions), atol=1e-7)
+    expected = [slope(lambda h, e=e: summed_ends(SHARED + h * e, *ALIKE)[0], 0, 1e-3) for e in np.eye(4)]
+    np.testing.assert_allclose(summed_ends(SHARED, *ALIKE)[1], expected, atol=4e-6)
 
 
 def test_failed_lanes_leave_the_others_and_a_shared_gradient_intact():
-    @jax.jit
-    @jax.value_and_grad
-    def total(delta, starts, floors):
-        ends = jax.vmap(lambda s, floor: final_p(delta, s, Interventions(floor)))(starts, floors)
-        return jnp.nansum(ends)
-
-    mixed = total(0.3, jnp.array([0.5, np.nan, 0.5]), jnp.array([0.1, 0.1, -1]))
-    np.testing.assert_allclose(np.multiply(mixed, 3), total(0.3, jnp.full(3, 0.5), jnp.full(3, 0.1)))
+    """One lane starts at NaN, one has a negative floor, and one is so stiff that it runs out of steps."""
+    lanes = np.array([[0, np.nan, 0, 0], [0.1, 0.1, -1, 0.1], [0, 0, 0, 1e4]])
+    for mixed, alike in zip(summed_ends(SHARED, *lanes), summed_ends(SHARED, *ALIKE), strict=True):
+        np.testing.assert_allclose(4 * mixed, alike)
 
 
-def test_running_out_of_steps_is_not_a_solution():
-    value, gradient = jax.value_and_grad(final_p)(0.3, 0.5, Interventions(), max_steps=2)
-    assert np.isnan(value)
-    assert gradient == 0
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, pytest.param(jax.grad, marks=pytest.mark.slow)], ids=["value", "gradient"]
+)
+def test_refitting_any_law_matches_the_closed_form(transform):
+    solve, interventions = transform(final_p), Interventions(overlap_penalty=1.5)
+    numerical = solve(0.3, 0.33, interventions, theory.code_response(LAWS, 2, starts=2))
+    np.testing.assert_allclose(numerical, solve(0.3, 0.33, interventions), atol=1e-7)
 
 
 def test_theorem_22_ascent_with_three_actions():

@@ -127,6 +127,7 @@ def test_corollary_14_and_propositions_16_and_17():
     assert theory.separator(0.3, replay_fraction=0.5, replay_reference=0.3) == pytest.approx(
         (plain - 0.15) / 0.5
     )
+    assert theory.adapted_return(0.8, 0.3) - theory.adapted_return(0.2, 0.3) == pytest.approx(0.6 * 0.3)
     sinks = theory.equilibria(0.3, entropy=0.8).s[np.array([1, 3])]
     np.testing.assert_allclose(sinks, 1 / (1 + np.exp([0.7 / 0.8, -1.3 / 0.8])))
     assert (theory.equilibria(np.linspace(-2, 2, 401), entropy=2.5).stable.sum(axis=-1) == 1).all()
@@ -158,6 +159,30 @@ def test_two_derivatives_in_every_argument_match_finite_differences(function, x,
     np.testing.assert_allclose(hessian(x), [slope(along(gradient, x, i), 0) for i in range(6)], atol=1e-7)
     for edge in ([0.5, 0, 0, 0, 0, 0], [0.5, 0, 0, 1, 0, 1], [0.5, 0, 0, 2, 0, 0], [1, 0, 0.1, 0, 1, 1]):
         assert np.isfinite(hessian(np.array(edge))).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "solver",
+    [
+        lambda delta, x: theory.equilibria(delta, x, 0.1).s[..., 2],
+        lambda delta, x: theory.trapped_fraction(delta, x, 0.1),
+        lambda delta, x: theory.escape_margin(delta, x, 0.1, 2),
+        lambda delta, x: theory.critical_overlap_penalty(delta + x),
+        lambda delta, x: theory.critical_entropy(delta + x),
+        lambda delta, x: theory.critical_replay_fraction(delta, 0.5 + x),
+        lambda delta, x: theory.untied_order_parameter(0.15 + delta, x),
+    ],
+    ids=["equilibria", "fraction", "margin", "penalty", "entropy", "replay", "untied"],
+)
+def test_each_solver_has_a_gradient_that_failed_lanes_leave_intact(solver, slope, dtype):
+    def total(x, delta):
+        return jnp.nansum(jax.vmap(solver, (0, None))(delta, x))
+
+    value, gradient = jax.jit(jax.value_and_grad(total))(dtype(0.1), np.array([0.3, np.nan, np.inf], dtype))
+    assert value.dtype == dtype
+    assert value == pytest.approx(solver(0.3, 0.1), abs=1e-5)
+    assert gradient == pytest.approx(slope(lambda x: solver(0.3, x), 0.1), abs=1e-4)
 
 
 @functools.cache
