@@ -8,12 +8,6 @@ from .base import Study
 
 STUDIES = {
     "two-step": "two_step:TwoStepStudy",
-    "phase-diagram": "phase_diagram:PhaseDiagramStudy",
-    "finite-sample": "finite_sample:FiniteSampleStudy",
-    "closed-loop": "closed_loop:ClosedLoopStudy",
-    "bridge": "bridge:BridgeStudy",
-    "matching": "matching:MatchingStudy",
-    "dimensions": "dimensions:DimensionsStudy",
     "controller-probes": "controller_probes:ControllerProbesStudy",
 }
 
