@@ -122,7 +122,7 @@ def _simulate(key: PRNGKeyArray, runs: Setting, schedule: Schedule, code_steps: 
 
 
 def _terms(episodes: Episodes, noise: float) -> Float[Array, "31 batches size"]:
-    """Each episode's products, under `_EXCLUSIVE` or `_SHARED` according to its pair, and a one to count it."""
+    """Each episode's products, under `_EXCLUSIVE` or `_SHARED` by its pair, and a one to count it."""
     draws = jnp.concatenate([episodes.values, noise * episodes.noise])
     products = draws[_ROWS] * draws[_COLUMNS]
     return jnp.concatenate(
@@ -142,7 +142,9 @@ def _batch_moments(terms: Float[Array, "31 size"], route: Array, p: PerRun) -> M
     return jnp.stack(jnp.broadcast_arrays(on_e, on_s, shared), axis=1) / len(route)
 
 
-def _branch_errors(code: Codes, terms: Float[Array, "31 size"], route: Array, p: PerRun) -> tuple[Array, Array]:
+def _branch_errors(
+    code: Codes, terms: Float[Array, "31 size"], route: Array, p: PerRun
+) -> tuple[Array, Array]:
     """The batch's mean loss on S and on E, and whether each branch occurred."""
     sums, form = jnp.stack(_by_branch(terms, route, p), axis=1), _quadratic_form(code)
     totals = dot(form[:, 1::-1], sums[_EXCLUSIVE]) + dot(form[:, 2:], sums[_SHARED])
@@ -186,7 +188,7 @@ def _branch_losses(code: Codes, noise_variance: Lanes) -> tuple[PerRun, PerRun]:
 def free_order_parameter(p: Lanes, noise_variance: Lanes) -> Float[Array, "..."]:
     """D_E - D_S at the best tied code in the plane whose columns have any length.
 
-    It is the best end of eight descents, with no certificate and no derivative; NaN if that one has not settled.
+    It is the best end of eight descents, with no certificate or derivative; NaN if that has not settled.
     """
     p, variance = (x[None] for x in jnp.broadcast_arrays(*jax.lax.stop_gradient((p, noise_variance))))
 
@@ -204,7 +206,7 @@ def free_order_parameter(p: Lanes, noise_variance: Lanes) -> Float[Array, "..."]
 
 @lanewise(delta=FINITE, floor=BELOW_HALF, noise_variance=NONNEGATIVE)
 def free_separator(delta: Lanes, floor: Lanes, noise_variance: Lanes) -> Float[Array, "..."]:
-    """Like `separator`, for that class of codes and to about 1e-6: the s at which the gap changes sign, or NaN."""
+    """Like `separator`, for that class of codes: the s at which the gap changes sign, or NaN."""
 
     def gap(s: Array) -> Array:
         return delta - free_order_parameter(floor + (1 - 2 * floor) * s, noise_variance)

@@ -56,7 +56,7 @@ _RANGES = {
 }
 
 
-def closed_loop(code: Float[ArrayLike, "dim 3"], setting: Setting, schedule: Schedule = Schedule()) -> Outcome:  # noqa: B008
+def closed_loop(code: Float[ArrayLike, "dim 3"], setting: Setting, schedule: Schedule) -> Outcome:
     """Every run of `setting`, from one first code. Its columns are scaled to unit length after each step."""
     code = jnp.asarray(code)
     if code.ndim != 2 or code.shape[1] != 3:
@@ -105,8 +105,8 @@ def tipping_point(
 ) -> Float[Array, "..."]:
     """Bisect for the value of some parameter at which runs stop being trapped, to within `tolerance` / 2.
 
-    `trapped` and `free` are values on its two sides, in either order. They are not tried: if every run ends the
-    same way, the result is the end of the interval beyond which the change would lie.
+    `trapped` and `free` are values on its two sides, in either order. They are not tried: if every run ends
+    the same way, the result is the end of the interval beyond which the change would lie.
     """
     require("tolerance", tolerance, POSITIVE)
     trapped, free = jnp.asarray(trapped), jnp.asarray(free)

@@ -35,7 +35,7 @@ class Episodes(NamedTuple):
         return jnp.stack([jnp.mean(jnp.where(self.pair(p) == k, energy, 0)) for k in (0, 2, 1)])
 
     def rollout_loss(self, code: Code, p: Lanes) -> Float[Array, ""]:
-        """The mean loss from passing each episode through the encoder and the tied controller, without noise."""
+        """The mean loss from passing each episode through the code and the tied controller, without noise."""
         pair, features = self.pair(p).ravel(), jnp.arange(3)[:, None]
         first, second = features == pair, features == (pair + 1) % 3
         observed = first * self.values[0].ravel() + second * self.values[1].ravel()

@@ -76,5 +76,5 @@ def overlap_gradient(code: Codes, weights: Float[Array, "3 3 runs"]) -> Codes:
     return 2 * jnp.asarray(sum(code[:, j, None] * pull[j] for j in range(3)))
 
 
-def floored_policy(logit: PerRun, floor: PerRun) -> PerRun:
+def floored_policy(logit: PerRun, floor: Lanes) -> PerRun:
     return floor + (1 - 2 * floor) * jax.nn.sigmoid(logit)
