@@ -1,5 +1,6 @@
 """Pure learners, their networks and losses, and interventions on them."""
 
+from .controller_probe import ControllerProbe, ProbeTask, measure_controllers
 from .distributions import Categorical, Gaussian, RouteThenControl
 from .episodes import episode_returns, force
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
@@ -20,6 +21,7 @@ __all__ = [
     "Average",
     "Batch",
     "Categorical",
+    "ControllerProbe",
     "Dense",
     "FlaxPolicy",
     "Freeze",
@@ -31,6 +33,7 @@ __all__ = [
     "OverlapPenalty",
     "PPOState",
     "Policy",
+    "ProbeTask",
     "RankProjector",
     "RouteThenControl",
     "SquaredError",
@@ -41,6 +44,7 @@ __all__ = [
     "cross_talk",
     "episode_returns",
     "force",
+    "measure_controllers",
     "measure_trap",
     "route_probability",
     "two_step_ppo",

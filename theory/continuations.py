@@ -150,7 +150,7 @@ def continue_learning(
     noise: ArrayLike,
     schedule: Schedule,
 ) -> Path:
-    """From codes with unit columns and the policies `starts`, alternate a step of the code and of the actor."""
+    """From codes with unit columns and the policies `starts`, alternate steps of the code and the actor."""
     if schedule.steps % schedule.record_every:
         raise ValueError(f"record_every is {schedule.record_every}, but must divide steps, {schedule.steps}")
     supports = jnp.asarray(supports)
@@ -181,7 +181,9 @@ def continue_learning(
         return jax.lax.scan(step, runs, keys)[0], runs
 
     above_floor = (jnp.asarray(starts, codes.dtype) - schedule.floor) / (1 - 2 * schedule.floor)
-    first = _Runs(codes, jax.scipy.special.logit(above_floor), jnp.full((len(codes), 2), jnp.nan, codes.dtype))
+    first = _Runs(
+        codes, jax.scipy.special.logit(above_floor), jnp.full((len(codes), 2), jnp.nan, codes.dtype)
+    )
     keys = jax.random.split(key, (schedule.steps // schedule.record_every, schedule.record_every, 6))
     last, earlier = jax.lax.scan(stretch, first, keys)
     path = jax.tree.map(lambda before, end: jnp.concatenate([before, end[None]]), earlier, last)

@@ -25,7 +25,7 @@ def matched_datasets(
     """
     counts = [np.bincount(each.ravel()) for each in pairs]
     if not all(np.array_equal(counts[0], other) for other in counts):
-        raise ValueError(f"each feature must occur equally often in every dataset, but the counts are {counts}")
+        raise ValueError(f"each feature must occur equally often in every dataset; the counts are {counts}")
     pools = [rng.standard_normal(count) for count in counts[0]]
     values = np.empty((len(pairs), pairs[0].size))
     for dealt, each in zip(values, pairs, strict=True):
@@ -81,7 +81,7 @@ def fit_to_batches(
     rates: Float[ArrayLike, " steps"],
     adam: bool = False,
 ) -> Code:
-    """Projected SGD or Adam on unit columns. Step t uses the batch `order[t]` and the step size `rates[t]`."""
+    """Projected SGD or Adam on unit columns. Step t uses the batch `order[t]` and the size `rates[t]`."""
     moments = jax.vmap(lambda batch: Moments.of(batch, start.shape[1]))(batches)
     optimizer = optax.scale_by_adam() if adam else optax.identity()
 

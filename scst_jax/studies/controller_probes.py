@@ -84,9 +84,9 @@ class ControllerProbesStudy(Study):
     name = "controller-probes"
     title = "What a controller can recover from a frozen code"
     about = (
-        "The code is frozen, and five controllers read it: the tied one, least squares, the best linear one, an "
-        "MLP, and the Bayes estimator. On a code made for S, even the best of them finds E worse than S when "
-        "it is fitted to the policy's own data. Fitting it to both branches equally restores E's lead."
+        "The code is frozen, and five controllers read it: the tied one, least squares, the best linear one, "
+        "an MLP, and the Bayes estimator. On a code made for S, even the best of them finds E worse than S "
+        "when it is fitted to the policy's own data. Fitting it to both branches equally puts E ahead."
     )
     presets: ClassVar = {
         "smoke": Preset(
@@ -165,7 +165,7 @@ class ControllerProbesStudy(Study):
                 cells = (
                     (values[quantity] - reported)
                     .sel(controller=controller)
-                    .stack(cell=[*_AXES][:2] + ["exposure"])
+                    .stack(cell=["case", "noise", "exposure"])
                 )
                 worst = cells.isel(cell=abs(cells.mean("seed")).fillna(np.inf).values.argmax())
                 yield Claim(
