@@ -15,7 +15,7 @@ from scst_jax.agents.controller_probe import CONTROLLERS, ControllerProbe, Probe
 from scst_jax.agents.learner import Stream
 from scst_jax.envs.config import ConfigError, Count, Range
 from scst_jax.reports import Picture, Table
-from scst_jax.theory.observations import draw_pairs, observe
+from scst_jax.theory.pair_episodes import Episodes
 
 from .base import Preset, Study, Workspace
 from .claims import Claim, above, at_least, at_most, near
@@ -145,11 +145,9 @@ class ControllerProbesStudy(Study):
             code = np.eye(2)[:, [0, int(case == "exact E"), 1]]
         else:
             # Appendix I: the optimum of a noiseless dataset's loss, which Lemma 9 gives exactly.
-            keys = jax.random.split(Stream.STARTS.key(jax.random.key(seed), int(case == "fitted E")))
-            pairs = draw_pairs(keys[0], ProbeTask(exposure=POLICIES[case]).law, self.encoder_samples)
-            data = observe(keys[1], pairs, 2, 0.0)
-            power = np.asarray(data.inputs(3) ** 2).T @ np.asarray(data.active(3))
-            code = np.asarray(theory.weighted_frame(*(power + power.T)[np.triu_indices(3, 1)]).code)
+            key = Stream.STARTS.key(jax.random.key(seed), int(case == "fitted E"))
+            weights = Episodes.draw(key, (self.encoder_samples,)).pair_weights(POLICIES[case])
+            code = np.asarray(theory.weighted_frame(*weights).code)
         return tuple(map(tuple, code.tolist()))
 
     def _values(self, results: xr.Dataset) -> xr.Dataset:
