@@ -36,13 +36,14 @@ def combined(
 
     setting = floor, entropy, overlap_penalty, replay_fraction
     point = [brentq(gap, 0.2, 0.5, setting), *setting]
-    slopes = [gap(*point[:i], point[i] + 1e-8, *point[i + 1 :]) / 1e-8 for i in range(5)]
+    slopes = [gap(*[*point[:i], point[i] + 1e-8, *point[i + 1 :]]) / 1e-8 for i in range(5)]
     names = "delta", "floor", "entropy", "overlap_penalty", "replay_fraction"
     return point[0], {name: -slope / slopes[0] for name, slope in zip(names, [1, *slopes[1:]], strict=True)}
 
 
 def main(case: dict[str, Any]) -> dict[str, Any]:
-    interventions, deltas = case["interventions"], np.linspace(*case["delta"], case["count"]).tolist()
+    interventions, (low, high) = case["interventions"], case["delta"]
+    deltas = np.linspace(low, high, case["count"]).tolist()
     solve: Any = combined if interventions else plain
     start = time.perf_counter()
     solutions = [solve(delta, **interventions) for delta in deltas]

@@ -15,7 +15,8 @@ from scst_jax import theory
 def main(case: dict[str, Any]) -> dict[str, Any]:
     jax.config.update("jax_enable_x64", True)
     lanes = {name: np.full(case["count"], value) for name, value in case["interventions"].items()}
-    lanes = jax.device_put(lanes | {"delta": np.linspace(*case["delta"], case["count"])})
+    low, high = case["delta"]
+    lanes = jax.device_put(lanes | {"delta": np.linspace(low, high, case["count"])})
     solve = jax.jit(jax.vmap(jax.value_and_grad(lambda lane: theory.separator(**lane))))
 
     start = time.perf_counter()

@@ -118,7 +118,7 @@ class CentralPhase(NamedTuple):
 
     def order_parameter(self, p: Lanes) -> Array:
         # The clip keeps the pole at |w| = 1 out of gradients; by 1/2 the value is already past 1.
-        value = self.value(jnp.clip(self.coordinate(p), -0.5, 0.5))
+        value = jnp.asarray(self.value(jnp.clip(self.coordinate(p), -0.5, 0.5)))
         return jnp.where(jnp.abs(value) < 1 - _rounding(value), value, jnp.sign(value))
 
 

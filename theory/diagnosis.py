@@ -58,7 +58,7 @@ class _Comparison(NamedTuple):
 
 def diagnose(
     laws: Float[ArrayLike, "actions features features"],
-    base_rewards: Float[ArrayLike, " actions"],
+    base_rewards: Float[ArrayLike, " actions"] | Sequence[float],
     dim: int,
     *,
     feature_names: Sequence[str] | None = None,
