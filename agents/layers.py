@@ -81,22 +81,19 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array | LowRank, context: Array | None = None) -> Float[Array, "*batch features"]:
-        width = x.basis.shape[-1] if isinstance(x, LowRank) else x.shape[-1]
+        x, basis = x if isinstance(x, LowRank) else (x, None)
+        width = (x if basis is None else basis).shape[-1]
         fan_in = width + (0 if context is None else context.shape[-1])
         weights = self.param(
             "kernel", nn.initializers.orthogonal(self.gain), (fan_in, self.features), jnp.float32
         )
         bias = self.param("bias", nn.initializers.zeros, self.features, jnp.float32)
-        kernel = weights[:width]
-        if isinstance(x, LowRank):
-            x, kernel = x.coordinates, x.basis @ kernel
+        kernel = weights[:width] if basis is None else basis @ weights[:width]
         if context is None:
             y = matmul(x, kernel) + bias
         elif x.shape[-1] < NARROW:
-            y = (
-                matmul(jnp.concatenate([x, context], axis=-1), jnp.concatenate([kernel, weights[width:]]))
-                + bias
-            )
+            joined = jnp.concatenate([x, context], axis=-1)
+            y = matmul(joined, jnp.concatenate([kernel, weights[width:]])) + bias
         else:
             y = matmul(x, kernel) + matmul(context, weights[width:]) + bias
         return y if self.activation is None else self.activation(y)

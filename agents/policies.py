@@ -189,12 +189,11 @@ class MLPPolicy(Policy):
     def forward(self, *inputs: PyTree, space: Space) -> tuple[Distribution, Array]:
         (observation,) = inputs
         x, activation = flatten(observation), ACTIVATIONS[self.activation]
-        features = MLP(self.hidden, activation, name="encoder")(x)
+        features: Any = MLP(self.hidden, activation, name="encoder")(x)
         if self.rank is not None:
             features = RankProjector(self.rank, name="projector")(features)
-        value = Heads(name="value_head")(MLP(self.hidden, activation, name="critic")(x), Head("value", 1))[
-            "value"
-        ]
+        critic = MLP(self.hidden, activation, name="critic")(x)
+        value = Heads(name="value_head")(critic, Head("value", 1))["value"]
 
         def gaussian(mean: Array) -> Gaussian:
             return Gaussian(mean, LogStd(mean.shape[-1], self.initial_log_std, name="log_std")())
@@ -205,6 +204,5 @@ class MLPPolicy(Policy):
         if isinstance(space, Box):
             return gaussian(heads(features, Head("mean", space.size, 0.01))["mean"]), value
         y = heads(features, Head("route", space.routes, 0.01), Head("control", space.controls, 0.01))
-        return RouteThenControl(
-            Categorical(y["route"]), gaussian(y["control"]), observation["routing"]
-        ), value
+        route, control = Categorical(y["route"]), gaussian(y["control"])
+        return RouteThenControl(route, control, observation["routing"]), value

@@ -78,10 +78,11 @@ def _unpack(method: str, result: Any, names: tuple[str, ...]) -> tuple[Any, ...]
 
 
 def _require_alike(name: str, part: str, reset: PyTree, stepped: PyTree) -> None:
-    if jax.tree.structure(reset) != jax.tree.structure(stepped):
+    structures: list[Any] = [jax.tree.structure(reset), jax.tree.structure(stepped)]
+    if structures[0] != structures[1]:
         raise ConfigError(
-            f"{name}'s {part} is {jax.tree.structure(reset)} from reset but {jax.tree.structure(stepped)} "
-            "from step. Both return the state first, then the observation."
+            f"{name}'s {part} is {structures[0]} from reset but {structures[1]} from step. "
+            "Both return the state first, then the observation."
         )
     for (path, a), b in zip(jax.tree.leaves_with_path(reset), jax.tree.leaves(stepped), strict=True):
         # A stepped state is cast to the dtype that reset gave it, which must not lose its kind.
@@ -100,7 +101,7 @@ def random_actions(space: Space, key: PRNGKeyArray, shape: tuple[int, ...]) -> P
     if isinstance(space, RouteControl):
         route = random_actions(Discrete(space.routes), first, shape)
         return RouteAction(route, random_actions(Box(space.controls), second, shape))
-    low, high = np.float32(space.low), np.float32(space.high)
+    low, high = np.array([space.low, space.high], np.float32)
     uniform = jax.random.uniform(first, (*shape, space.size), jnp.float32, low, high)
     normal = jax.random.normal(second, (*shape, space.size), jnp.float32)
     return jnp.where(np.isfinite(high - low), uniform, space.clip(normal))

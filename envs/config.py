@@ -7,7 +7,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
@@ -141,9 +141,9 @@ def _children(config: Config) -> Iterator[tuple[str, Config]]:
 # Annotations
 
 
-@functools.cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls, include_extras=True)
+_hints: Callable[[type], dict[str, Any]] = functools.cache(
+    functools.partial(typing.get_type_hints, include_extras=True)
+)
 
 
 def _is_union(hint: Any) -> bool:
@@ -225,15 +225,13 @@ def _describe(hint: Any) -> str:
 # Pytree registration
 
 
-@functools.cache
-def _coefficients(cls: type) -> frozenset[str]:
-    return frozenset(name for name, hint in _hints(cls).items() if _holds_coefficients(hint))
+_is_coefficient = functools.cache(lambda cls, name: _holds_coefficients(_hints(cls)[name]))
 
 
 def _is_dynamic(config: Config, name: str, value: Any) -> bool:
     if isinstance(value, Config) or (type(value) is tuple and value and isinstance(value[0], Config)):
         return True
-    return name in _coefficients(type(config)) and not (callable(value) or isinstance(value, str))
+    return _is_coefficient(type(config), name) and not (callable(value) or isinstance(value, str))
 
 
 def _flatten(config: Config) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

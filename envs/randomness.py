@@ -20,7 +20,7 @@ def normal(key: PRNGKeyArray, size: int, wanted: Bool[ArrayLike, ""] = True) -> 
     def draw(keys: PRNGKeyArray, wanted: Bool[Array, "*batch"]) -> Float[Array, "*batch size"]:
         def compute() -> Array:
             low = np.nextafter(np.float32(-1), np.float32(0))
-            uniform = jax.vmap(lambda key: jax.random.uniform(key, size, jnp.float32, low, 1))(keys.ravel())
+            uniform = jax.vmap(lambda k: jax.random.uniform(k, (size,), jnp.float32, low, 1))(keys.ravel())
             return np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform.ravel())
 
         flat = jax.lax.cond(wanted.any(), compute, lambda: jnp.zeros(keys.size * size, jnp.float32))

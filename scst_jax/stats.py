@@ -113,7 +113,7 @@ def binomial(successes: Values, trials: int | None = None, *, confidence: float 
         require("trials", trials, Count)
         count = xr.DataArray(successes)
         if not ((count >= 0) & (count <= trials) & (count % 1 == 0)).all():
-            raise ConfigError(f"successes is {successes}, but must be a whole number from 0 to {trials}.")
+            raise ConfigError(f"successes is {successes!r}, but must be a whole number from 0 to {trials}.")
     tail = (1 - confidence) / 2
     low = np.where(count == 0, 0, scipy.stats.beta.ppf(tail, count, trials - count + 1))
     high = np.where(count == trials, 1, scipy.stats.beta.isf(tail, count + 1, trials - count))

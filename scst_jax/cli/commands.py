@@ -173,6 +173,7 @@ def _show_result(result: scst.Run | studies.Findings) -> None:
         return
     if isinstance(result, studies.Findings):
         tables = [claims_table(result.summary["claims"], full=False), *result.tables]
+        tables[-1] = tables[-1]._replace(note=f"{tables[-1].note} {result.scale}".strip())
     else:
         finals = reports.final_metrics(result)
         tables = [

@@ -80,10 +80,12 @@ class Checkpoint:
         stacked = jax.tree.map(
             lambda *xs: np.stack(xs), *(snapshot.arrays for snapshot in snapshots.values())
         )
-        packed, saved = io.BytesIO(), {}
-        for lane, history in histories.items():
-            saved |= {f"{lane}.{index}": array for index, array in enumerate((history.rows, *history.tally))}
-        np.savez(packed, allow_pickle=False, **saved)
+        saved = {
+            f"{lane}.{index}": array
+            for lane, history in histories.items()
+            for index, array in enumerate((history.rows, *history.tally))
+        }
+        np.savez(packed := io.BytesIO(), allow_pickle=False, **saved)
         try:
             partial.mkdir(parents=True)
             write(partial / HISTORY, packed.getvalue())

@@ -35,7 +35,7 @@ def traced_update(learner: Learner, state: Any, iteration: Int[Array, ""]) -> tu
 
 @jax.jit(static_argnums=3)
 def traced_evaluate(learner: Learner, state: Any, key: PRNGKeyArray, measures: Measures) -> tuple[dict, dict]:
-    extra = {}
+    extra: dict[str, Any] = {}
     for name, function in measures:
         value = function(learner, state, Stream.MEASUREMENT.key(key))
         extra |= (

@@ -182,7 +182,8 @@ def read_sweep(
     """The labels along each swept field, and the learner at each point of their product."""
     if sweep is not None and not isinstance(sweep, Mapping):
         raise ConfigError(f"sweep is {sweep!r}, but must map field names to lists of values.")
-    axes, values = {}, {}
+    axes: dict[str, list[Label]] = {}
+    values = {}
     for field, given in (sweep or {}).items():
         if isinstance(given, Mapping):
             axes[field], values[field] = [str(name) for name in given], list(given.values())
@@ -238,7 +239,7 @@ def _labels(field: str, values: list[Any]) -> list[Label]:
         raise ConfigError(
             f"The values of sweep[{field!r}] have no names. Pass a dict of them: {{'name': value}}."
         )
-    return labels
+    return [*labels]
 
 
 def _require_distinct(name: str, labels: Sequence[Label]) -> None:

@@ -54,7 +54,8 @@ class Store:
 
     def verify(self, lanes: Iterable[int]) -> None:
         """Check the contents of the checkpoints that these lanes will train from, falling back as needed."""
-        lanes, sound = list(lanes), set()
+        lanes = list(lanes)
+        sound: set[Checkpoint] = set()
         while doubtful := {self._saved[lane][-1] for lane in lanes if self._saved[lane]} - sound:
             for checkpoint in doubtful:
                 try:
@@ -127,9 +128,8 @@ class Store:
     def _retire(self, checkpoint: Checkpoint) -> None:
         for lane in checkpoint.histories:
             self._saved[lane].remove(checkpoint)
-        hidden = checkpoint.path.with_name(
-            PARTIAL + checkpoint.path.name
-        )  # So that it is never half deleted.
+        # Hidden first, so that it is never seen half deleted.
+        hidden = checkpoint.path.with_name(PARTIAL + checkpoint.path.name)
         try:
             shutil.rmtree(checkpoint.path.rename(hidden))
         except FileNotFoundError:

@@ -26,6 +26,8 @@ class Findings(NamedTuple):
     """What `summary.json` holds."""
     results: xr.Dataset
     tables: list[Table]
+    scale: str
+    """Whether this was the source's protocol or a reduced one, in a sentence."""
 
 
 def run(
@@ -91,4 +93,4 @@ def _finish(study: Study, path: Path, config: dict[str, Any], execution: dict[st
     hosts.once(
         lambda: write_report(path, study.title, lead, summary, shown, lambda: study.figures(results), config)
     )
-    return Findings(path, summary, results, tables)
+    return Findings(path, summary, results, tables, scale)
