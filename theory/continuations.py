@@ -153,6 +153,8 @@ def continue_learning(
     """From codes with unit columns and the policies `starts`, alternate steps of the code and the actor."""
     if schedule.steps % schedule.record_every:
         raise ValueError(f"record_every is {schedule.record_every}, but must divide steps, {schedule.steps}")
+    if schedule.training.forced:
+        raise ValueError("schedule.training is forced, but the code must learn from the policy's own draws")
     supports = jnp.asarray(supports)
 
     def rows(design: Design, keys: PRNGKeyArray, policy: PerRun) -> tuple[Choices, Seen]:
@@ -163,8 +165,8 @@ def continue_learning(
         policy = floored_policy(runs.logit, schedule.floor)
         choices, seen = rows(schedule.training, keys[:2], policy)
         pairs = _chosen(supports, choices)
-        # On policy a run sees each row on one branch only, so the branches can share their values.
-        batch = observe(keys[2], pairs[: 1 + schedule.training.forced], codes.shape[1], noise)
+        # A run sees each row on one branch only, so the branches can share their values.
+        batch = observe(keys[2], pairs[:1], codes.shape[1], noise)
         gradient = batch_gradient(runs.codes, batch._replace(pairs=pairs), seen)
         moved = unit_columns(runs.codes - schedule.code_rate * tangent(runs.codes, gradient))
 

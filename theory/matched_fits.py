@@ -74,22 +74,32 @@ def tangent(code: Code, gradient: Code) -> Code:
 
 
 @functools.partial(jax.jit, static_argnames="adam")
-def fit_to_batches(
-    start: Code,
-    batches: Observations,
-    order: Int[ArrayLike, " steps"],
+def fit_each(
+    starts: Float[ArrayLike, "starts dim features"],
+    datasets: Observations,
+    orders: Int[ArrayLike, "starts steps"],
     rates: Float[ArrayLike, " steps"],
     adam: bool = False,
-) -> Code:
-    """Projected SGD or Adam on unit columns. Step t uses the batch `order[t]` and the size `rates[t]`."""
-    moments = jax.vmap(lambda batch: Moments.of(batch, start.shape[1]))(batches)
+) -> Float[Array, "datasets starts dim features"]:
+    """Projected SGD or Adam on unit columns, from every start on every dataset.
+
+    `datasets` has the axes (dataset, batch, row). Step t from start k uses the batch `orders[k, t]`.
+    """
+    starts, orders = jnp.asarray(starts), jnp.asarray(orders)
     optimizer = optax.scale_by_adam() if adam else optax.identity()
 
-    def step(state: tuple[Code, optax.OptState], now: tuple[Array, Array]) -> tuple[tuple, None]:
-        code, memory = state
-        batch = jax.tree.map(lambda each: each[now[0]], moments)
-        move, memory = optimizer.update(tangent(code, jax.grad(batch.loss)(code)), memory)
-        return (unit_columns(code - now[1] * move), memory), None
+    def fit(batches: Moments, start: Code, order: Array) -> Code:
+        def step(state: tuple[Code, optax.OptState], now: tuple[Array, Array]) -> tuple[tuple, None]:
+            (code, memory), (index, rate) = state, now
+            batch = jax.tree.map(lambda each: each[index], batches)
+            move, memory = optimizer.update(tangent(code, jax.grad(batch.loss)(code)), memory)
+            return (unit_columns(code - rate * move), memory), None
 
-    first = unit_columns(start), optimizer.init(start)
-    return jax.lax.scan(step, first, (jnp.asarray(order), jnp.asarray(rates, start.dtype)))[0][0]
+        first = unit_columns(start), optimizer.init(start)
+        return jax.lax.scan(step, first, (order, jnp.asarray(rates, start.dtype)))[0][0]
+
+    def fit_dataset(dataset: Observations) -> Array:
+        batches = jax.vmap(lambda batch: Moments.of(batch, starts.shape[-1]))(dataset)
+        return jax.lax.map(lambda run: fit(batches, *run), (starts, orders))
+
+    return jax.lax.map(fit_dataset, datasets)
