@@ -8,9 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ._inputs import BELOW_HALF, FINITE, NONNEGATIVE, POSITIVE, PROBABILITY, Lanes, require, require_count
+from ._inputs import (
+    BELOW_HALF,
+    FINITE,
+    NONNEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    Lanes,
+    floats,
+    require,
+    require_count,
+)
 from .tied_runs import (
     Codes,
+    Numbers,
     Outcome,
     PerRun,
     as_runs,
@@ -27,13 +38,13 @@ LOGIT_LIMIT = 60.0
 class Setting(NamedTuple):
     """The arguments of `separator`, and the first s. They broadcast, with one run for each entry."""
 
-    delta: Lanes
-    start: Lanes
-    floor: Lanes = 0.0
-    entropy: Lanes = 0.0  # of s, which is the policy's unless there is a floor
-    overlap_penalty: Lanes = 0.0
-    replay_fraction: Lanes = 0.0
-    replay_reference: Lanes = 0.5
+    delta: Numbers
+    start: Numbers
+    floor: Numbers = 0.0
+    entropy: Numbers = 0.0  # of s, which is the policy's unless there is a floor
+    overlap_penalty: Numbers = 0.0
+    replay_fraction: Numbers = 0.0
+    replay_reference: Numbers = 0.5
 
 
 class Schedule(NamedTuple):
@@ -57,7 +68,7 @@ _RANGES = {
 
 
 def closed_loop(code: Float[ArrayLike, "dim 3"], setting: Setting, schedule: Schedule) -> Outcome:
-    """Every run of `setting`, from one first code. Its columns are scaled to unit length after each step."""
+    """Every run of `setting`, from one first code. Final codes are given up to a rotation."""
     code = jnp.asarray(code)
     if code.ndim != 2 or code.shape[1] != 3:
         raise ValueError(f"code must have shape (dim, 3), one column per feature; got {code.shape}")
@@ -86,12 +97,24 @@ def _simulate(first_code: Array, runs: Setting, schedule: Schedule) -> Outcome:
         )
         loss_s, loss_e = _branch_losses(code)
         logit += schedule.actor_rate * (delta - (loss_e - loss_s) - entropy * logit)
-        return code, jnp.clip(logit, -LOGIT_LIMIT, LOGIT_LIMIT)
+        return _upright(code), jnp.clip(logit, -LOGIT_LIMIT, LOGIT_LIMIT)
 
     code = normalise(first_code[..., None] * jnp.ones_like(start))
     logit = jnp.clip(jax.scipy.special.logit(start), -LOGIT_LIMIT, LOGIT_LIMIT)
     code, logit = jax.lax.fori_loop(0, schedule.steps, step, (code, logit))
     return Outcome.of(floored_policy(logit, floor), code, *_branch_losses(code))
+
+
+def _upright(code: Codes) -> Codes:
+    """A code in the plane, turned so that its third column is (1, 0). No overlap changes.
+
+    What keeps features 1 and 2 from colliding exactly is then a small number, and not a small difference of
+    large ones. Rounding would erase that, and the run could not leave the collision when it turns unstable.
+    """
+    if len(code) != 2:
+        return code
+    x, y = code[:, 2:]
+    return jnp.stack([x * code[0] + y * code[1], x * code[1] - y * code[0]])
 
 
 def _branch_losses(code: Codes) -> tuple[PerRun, PerRun]:
@@ -101,7 +124,10 @@ def _branch_losses(code: Codes) -> tuple[PerRun, PerRun]:
 
 
 def tipping_point(
-    is_trapped: Callable[[Array], Bool[Array, "..."]], trapped: Lanes, free: Lanes, tolerance: float = 1e-3
+    is_trapped: Callable[[Array], Bool[Array, "..."]],
+    trapped: Numbers,
+    free: Numbers,
+    tolerance: float = 1e-3,
 ) -> Float[Array, "..."]:
     """Bisect for the value of some parameter at which runs stop being trapped, to within `tolerance` / 2.
 
@@ -109,7 +135,7 @@ def tipping_point(
     the same way, the result is the end of the interval beyond which the change would lie.
     """
     require("tolerance", tolerance, POSITIVE)
-    trapped, free = jnp.asarray(trapped), jnp.asarray(free)
+    trapped, free = floats(trapped, free)
     for _ in range(math.ceil(math.log2(max(float(jnp.abs(free - trapped).max()) / tolerance, 1)))):
         middle = (trapped + free) / 2
         stays = is_trapped(middle)

@@ -15,6 +15,7 @@ from ._inputs import Lanes, Range, floats, require
 
 Codes = Float[Array, "dim 3 runs"]
 PerRun = Float[Array, " runs"]
+Numbers = Lanes | np.ndarray
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 
@@ -33,11 +34,11 @@ class Outcome(NamedTuple):
     def reshape(self, shape: tuple[int, ...]) -> "Outcome":
         return Outcome(*(part.reshape(shape + part.shape[1:]) for part in self))
 
-    def gap(self, delta: Lanes) -> Float[Array, "..."]:
+    def gap(self, delta: Numbers) -> Float[Array, "..."]:
         """q_E - q_S through the final code."""
-        return delta - (self.loss_e - self.loss_s)
+        return self.loss_s - self.loss_e + delta
 
-    def expected_return(self, delta: Lanes) -> Float[Array, "..."]:
+    def expected_return(self, delta: Numbers) -> Float[Array, "..."]:
         """The final policy's own return, with b_S = 0."""
         return self.policy * self.gap(delta) - self.loss_s
 

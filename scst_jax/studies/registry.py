@@ -8,6 +8,9 @@ from .base import Study
 
 STUDIES = {
     "two-step": "two_step:TwoStepStudy",
+    "closed-loop": "closed_loop:ClosedLoopStudy",
+    "matching": "matching:MatchingStudy",
+    "dimensions": "dimensions:DimensionsStudy",
     "controller-probes": "controller_probes:ControllerProbesStudy",
 }
 
