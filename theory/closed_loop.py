@@ -14,7 +14,6 @@ from ._inputs import (
     NONNEGATIVE,
     POSITIVE,
     PROBABILITY,
-    Lanes,
     floats,
     require,
     require_count,

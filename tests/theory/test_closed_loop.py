@@ -11,7 +11,7 @@ CODE = np.random.default_rng(3).normal(size=(3, 3))
 
 def one_run(code, setting, schedule, number=float, exp=np.exp):
     """The loop in scalar arithmetic of any precision. Returns p and the squared overlaps 12, 13 and 23."""
-    delta, start, floor, entropy, penalty, replay, reference = map(number, setting)
+    delta, _, floor, entropy, penalty, replay, reference = map(number, setting)
 
     def unit(column):
         return column / (column @ column) ** 0.5
