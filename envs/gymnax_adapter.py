@@ -63,14 +63,16 @@ class Gymnax(Env):
             )
 
 
+def gymnax_names() -> list[str]:
+    import gymnax
+
+    return [f"gymnax/{name}" for name in gymnax.registered_envs]
+
+
 @functools.cache
 def _registered(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
     import gymnax
 
-    if name not in gymnax.registered_envs:
-        raise unknown(
-            "environment", f"gymnax/{name}", (f"gymnax/{known}" for known in gymnax.registered_envs)
-        )
     try:
         return gymnax.make(name, **dict(options))[0]
     except TypeError:

@@ -4,21 +4,19 @@ from typing import Any
 
 from .base import Env
 from .config import ConfigError, override, unknown
-from .gymnax_adapter import from_gymnax, make_gymnax
+from .gymnax_adapter import from_gymnax, gymnax_names, make_gymnax
 from .two_step import TwoStep
 
 NATIVE: dict[str, type[Env]] = {"two-step": TwoStep}
-ADAPTERS = {"gymnax": make_gymnax}
 
 
 def make(name: str, **settings: Any) -> Env:
     """An environment by name: `make("two-step", delta=0.3)` or `make("gymnax/CartPole-v1", gravity=5.0)`."""
     if name in NATIVE:
         return override(NATIVE[name](), settings)
-    family, _, member = name.partition("/")
-    if family in ADAPTERS:
-        return ADAPTERS[family](member, **settings)
-    raise unknown("environment", name, [*NATIVE, *(f"{family}/{member or name}" for family in ADAPTERS)])
+    if name in gymnax_names():
+        return make_gymnax(name.removeprefix("gymnax/"), **settings)
+    raise unknown("environment", name, [*NATIVE, *gymnax_names()])
 
 
 def as_env(env: Any) -> Env:

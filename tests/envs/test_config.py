@@ -60,7 +60,11 @@ def test_a_bad_field_is_named(changes, message):
 
 @pytest.mark.parametrize(
     ("name", "meant"),
-    [("two_step", "two-step"), ("gymnax/cartpole-v1", "gymnax/CartPole-v1"), ("Pong", "gymnax/Pong")],
+    [
+        ("two_step", "two-step"),
+        ("gymnax/cartpole-v1", "gymnax/CartPole-v1"),
+        ("Acrobot-v1", "gymnax/Acrobot-v1"),
+    ],
 )
 def test_a_misspelt_environment_gets_a_suggestion(name, meant):
     with pytest.raises(ConfigError, match=f"Did you mean '{meant}'"):

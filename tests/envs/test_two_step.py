@@ -35,6 +35,6 @@ def test_a_branch_activates_its_own_pairs(branch, shares):
 @pytest.mark.parametrize("branch", [S, E])
 @pytest.mark.parametrize("gain", [0.0, 0.7, 1.0])
 def test_a_linear_controller_earns_its_exact_return(branch, gain):
-    reward = play(branch, gain)[2].reward
+    reward = np.asarray(play(branch, gain)[2].reward, float)
     expected = 0.2 * (branch == E) - 2 * ((1 - gain) ** 2 + (0.4 * gain) ** 2)
     assert reward.mean() == pytest.approx(expected, abs=4 * reward.std() / EPISODES**0.5)

@@ -1,0 +1,28 @@
+import json
+
+import pytest
+
+import scst_jax as scst
+from scst_jax import studies
+from scst_jax.envs.config import validate
+
+
+@pytest.mark.parametrize("name", studies.STUDIES)
+def test_its_smoke_preset_runs_and_resumes_without_training_again(name, tmp_path):
+    found = studies.run(name, tmp_path, "smoke", progress=False)
+    claims = json.loads((tmp_path / "summary.json").read_text())["claims"]
+    assert 0 < len(claims) == len({claim["id"] for claim in claims})
+    assert all({"source", "reported", "measured", "interval", "verdict"} <= claim.keys() for claim in claims)
+    assert "data:image/png" in (tmp_path / "report.html").read_text()
+
+    if (tmp_path / "runs").exists():
+        (tmp_path / "results.nc").unlink()
+        assert scst.resume(tmp_path, callback=pytest.fail).results.identical(found.results)
+
+
+@pytest.mark.parametrize("name", studies.STUDIES)
+def test_its_paper_preset_is_its_default(name):
+    study = studies.find(name)
+    assert list(study.presets) == ["smoke", "quick", "paper"]
+    assert study.presets["paper"].changes == {}
+    validate(study.preset("quick"))
