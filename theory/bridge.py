@@ -29,7 +29,7 @@ from ._inputs import (
 )
 from ._roots import bisect
 from .pair_episodes import Episodes
-from .tied_runs import Codes, Outcome, PerRun, as_runs, dot, floored_policy, normalise
+from .tied_runs import Codes, Numbers, Outcome, PerRun, as_runs, dot, floored_policy, normalise
 
 Moments = Float[Array, "15 3 runs"]
 """For each of `_PRODUCTS` and each pair, its sum over that pair's episodes, divided by the batch's size."""
@@ -41,11 +41,11 @@ _EXCLUSIVE, _SHARED, _COUNT = slice(15), slice(15, 30), 30
 class Setting(NamedTuple):
     """They broadcast, with one run for each entry."""
 
-    delta: Lanes
-    start: Lanes  # the first s, before the floor
-    floor: Lanes = 0.0
-    dim: Lanes = 2  # rows of the code in use; the others stay zero
-    unit_columns: Lanes = True
+    delta: Numbers
+    start: Numbers  # the first s, before the floor
+    floor: Numbers = 0.0
+    dim: Numbers = 2  # rows of the code in use; the others stay zero
+    unit_columns: Numbers = True
 
 
 class Schedule(NamedTuple):
@@ -70,7 +70,7 @@ _RANGES = {
 }
 
 
-def sampled_loop(key: PRNGKeyArray, setting: Setting, schedule: Schedule = Schedule()) -> Outcome:  # noqa: B008
+def sampled_loop(key: PRNGKeyArray, setting: Setting, schedule: Schedule) -> Outcome:
     """Every run of `setting` for one seed. A run's result does not depend on which others accompany it."""
     for name, least in (("steps", 0), ("warmup", 0), ("code_steps", 0), ("batch_size", 1)):
         require_count(name, getattr(schedule, name), least)
@@ -206,12 +206,12 @@ def free_order_parameter(p: Lanes, noise_variance: Lanes) -> Float[Array, "..."]
 
 @lanewise(delta=FINITE, floor=BELOW_HALF, noise_variance=NONNEGATIVE)
 def free_separator(delta: Lanes, floor: Lanes, noise_variance: Lanes) -> Float[Array, "..."]:
-    """Like `separator`, for that class of codes: the s at which the gap changes sign, or NaN."""
+    """Like `separator`, for that class of codes and to 2e-5: where the gap changes sign, or NaN."""
 
     def gap(s: Array) -> Array:
         return delta - free_order_parameter(floor + (1 - 2 * floor) * s, noise_variance)
 
     zero = jnp.zeros_like(delta + floor + noise_variance)
-    root = bisect(gap, zero, zero + 1, True, 20)
+    root = bisect(gap, zero, zero + 1, True, 15)
     around = gap(jnp.clip(jnp.stack([root - 1e-3, root + 1e-3]), 0, 1))
     return void_unless((around[0] < 0) & (around[1] > 0), jax.lax.stop_gradient(root))

@@ -61,8 +61,8 @@ class ClosedLoopStudy(Study):
             {"deltas": 2, "starts": 4, "steps": 100, "code_steps": (5,), "tolerance": 0.05},
             "8 s, nearly all compilation",
         ),
-        "quick": Preset({}, "30 s"),
-        "paper": Preset({}, "30 s"),
+        "quick": Preset({}, "15 s"),
+        "paper": Preset({}, "15 s"),
     }
     sample_sizes = ()
 

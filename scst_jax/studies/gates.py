@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scst_jax.reports import Table, number
 
-from .claims import Claim, above, at_most
+from .claims import Claim, above
 
 
 class Gate(NamedTuple):
@@ -19,13 +19,14 @@ class Gate(NamedTuple):
     most: float = math.inf
     least: float = -math.inf
     source_passed: bool = True
+    """Only a gate with an upper bound may say False."""
 
     def claim(self, source: str) -> Claim:
         """A gate that failed in the source is borne out by failing here too."""
         what, accepts = self.description, (self.least, self.most)
         if not self.source_passed:
             what += " (the source fails this gate)"
-            accepts = above(self.most) if self.most < math.inf else at_most(self.least)
+            accepts = above(self.most)
         return Claim(self.id, source, what, self.reported, self.measured, accepts)
 
 

@@ -9,6 +9,8 @@ from .base import Study
 STUDIES = {
     "two-step": "two_step:TwoStepStudy",
     "closed-loop": "closed_loop:ClosedLoopStudy",
+    "bridge": "bridge:BridgeStudy",
+    "phase-diagram": "phase_diagram:PhaseDiagramStudy",
     "matching": "matching:MatchingStudy",
     "dimensions": "dimensions:DimensionsStudy",
     "controller-probes": "controller_probes:ControllerProbesStudy",
