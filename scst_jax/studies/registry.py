@@ -8,6 +8,7 @@ from .base import Study
 
 STUDIES = {
     "two-step": "two_step:TwoStepStudy",
+    "finite-sample": "finite_sample:FiniteSampleStudy",
     "closed-loop": "closed_loop:ClosedLoopStudy",
     "bridge": "bridge:BridgeStudy",
     "phase-diagram": "phase_diagram:PhaseDiagramStudy",
