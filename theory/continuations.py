@@ -17,12 +17,14 @@ from .laws import Laws
 from .losses import unit_columns
 from .matched_fits import Moments, tangent
 from .observations import Observations, observe
-from .tied_runs import PerRun, dot, floored_policy
+from .tied_runs import PerRun, floored_policy
 
 Supports = Int[ArrayLike, "2 pairs 2"]
 Codes = Float[Array, "runs dim features"]
 Choices = Int[Array, "2 rows"]
 """For each branch and row, a position in that branch's support."""
+Routes = Float[Array, " rows"]
+"""Uniform numbers: a policy takes E in the rows where this is below its p."""
 Seen = Bool[Array, "runs 2 rows"]
 
 
@@ -40,11 +42,13 @@ class Design(NamedTuple):
         words = jax.random.bits(key, (1 + self.forced, self.draws), jnp.uint32)
         return jnp.broadcast_to((words % pairs).astype(int), (2, self.draws))
 
-    def seen(self, key: PRNGKeyArray, policy: PerRun, rows: int) -> Seen:
+    def routes(self, key: PRNGKeyArray, pairs: int) -> Routes:
+        return jnp.repeat(jax.random.uniform(key, self.draws), pairs if self.stratified else 1)
+
+    def seen(self, routes: Routes, policy: PerRun) -> Seen:
         if self.forced:
-            return jnp.ones((len(policy), 2, rows), bool)
-        takes_e = jnp.repeat(jax.random.uniform(key, self.draws), rows // self.draws) < policy[:, None]
-        return takes_e[:, None] == np.array([[False], [True]])
+            return jnp.ones((len(policy), 2, len(routes)), bool)
+        return (routes < policy[:, None])[:, None] == np.array([[False], [True]])
 
 
 class Schedule(NamedTuple):
@@ -96,24 +100,24 @@ def batch_gradient(codes: Codes, batch: Observations, seen: Seen) -> Codes:
     with one-hot vectors, which is several times faster than a gather and a scatter.
     """
     (runs, dim, features), rows = codes.shape, seen.shape[-1]
-    stored = jax.lax.optimization_barrier  # Stops XLA from fusing these layouts into slower loops.
     pairs, values, noise = (
-        stored(jnp.broadcast_to(part, (2, rows, part.shape[-1])).reshape(2 * rows, -1).T) for part in batch
+        jnp.broadcast_to(part, (2, rows, part.shape[-1])).reshape(2 * rows, -1).T for part in batch
     )
-    seen, table = stored((seen.reshape(runs, -1), codes.swapaxes(0, 1).reshape(-1, features)))
+    seen, table = seen.reshape(runs, -1), codes.swapaxes(0, 1).reshape(-1, features)
 
     def look_up(index: Array) -> Array:
-        hot = stored(jax.nn.one_hot(index, features, dtype=codes.dtype, axis=0))
-        return stored(matmul(table, hot)).reshape(dim, runs, -1)
+        hot = jax.nn.one_hot(index, features, dtype=codes.dtype, axis=0)
+        return matmul(table, hot).reshape(dim, runs, -1)
 
     def add_up(index: Array, terms: Array) -> Array:
-        hot = stored(jax.nn.one_hot(index, features, dtype=codes.dtype))
-        return matmul(stored(terms).reshape(dim * runs, -1), hot).reshape(dim, runs, features)
+        hot = jax.nn.one_hot(index, features, dtype=codes.dtype)
+        return matmul(terms.reshape(dim * runs, -1), hot).reshape(dim, runs, features)
 
     first, second, noise = look_up(pairs[0]), look_up(pairs[1]), noise[:, None]
-    overlap = dot(first, second)
-    on_first = stored(jnp.where(seen, overlap * values[1] + dot(first, noise), 0))
-    on_second = stored(jnp.where(seen, overlap * values[0] + dot(second, noise), 0))
+    # As reductions, these are computed once. Written out, they would be again for each dimension below.
+    overlap = jnp.sum(first * second, axis=0)
+    on_first = jnp.where(seen, overlap * values[1] + jnp.sum(first * noise, axis=0), 0)
+    on_second = jnp.where(seen, overlap * values[0] + jnp.sum(second * noise, axis=0), 0)
     shared = on_first * values[1] + on_second * values[0]
     total = add_up(pairs[0], shared * second + on_first * noise)
     total += add_up(pairs[1], shared * first + on_second * noise)
@@ -121,16 +125,16 @@ def batch_gradient(codes: Codes, batch: Observations, seen: Seen) -> Codes:
 
 
 def sampled_losses(
-    key: PRNGKeyArray, codes: Codes, supports: Array, choices: Choices, noise: ArrayLike
+    codes: Codes, supports: Array, choices: Choices, normals: Float[Array, "2 2 rows"], noise: ArrayLike
 ) -> Float[Array, "runs 2 rows"]:
-    """The loss of a fresh observation of each chosen pair, drawn from its exact distribution.
+    """The loss of a fresh observation of each chosen pair, with its exact distribution.
 
     If the pair's columns have inner product c, its two errors are Gaussian with variance c^2 + noise^2 and
-    covariance c noise^2. So two normals are enough, whatever the dimension.
+    covariance c noise^2. So two standard normals are enough, whatever the dimension.
     """
-    columns = codes.T[supports]
-    overlap = jnp.moveaxis(_chosen(jnp.sum(columns[:, :, 0] * columns[:, :, 1], axis=-2), choices), -1, 0)
-    along, across = jax.random.normal(key, (2, *choices.shape), codes.dtype) ** 2
+    first, second = jnp.moveaxis(_chosen(supports, choices), -1, 0)
+    overlap = matmul(codes.mT, codes)[:, first, second]
+    along, across = normals**2
     return (overlap**2 + noise**2) * (along + across) + overlap * noise**2 * (along - across)
 
 
@@ -138,6 +142,16 @@ class _Runs(NamedTuple):
     codes: Codes
     logit: PerRun
     estimates: Float[Array, "runs 2"]  # NaN until the branch has been seen
+
+
+class _Draws(NamedTuple):
+    """One step's random numbers."""
+
+    batch: Observations
+    routes: Routes
+    reward_choices: Choices
+    reward_routes: Routes
+    reward_normals: Float[Array, "2 2 rows"]
 
 
 @functools.partial(jax.jit, static_argnames="schedule")
@@ -155,23 +169,25 @@ def continue_learning(
         raise ValueError(f"record_every is {schedule.record_every}, but must divide steps, {schedule.steps}")
     if schedule.training.forced:
         raise ValueError("schedule.training is forced, but the code must learn from the policy's own draws")
-    supports = jnp.asarray(supports)
+    pairs, training, rewards = jnp.asarray(supports), schedule.training, schedule.rewards
 
-    def rows(design: Design, keys: PRNGKeyArray, policy: PerRun) -> tuple[Choices, Seen]:
-        choices = design.choices(keys[0], supports.shape[1])
-        return choices, design.seen(keys[1], policy, choices.shape[1])
-
-    def step(runs: _Runs, keys: PRNGKeyArray) -> tuple[_Runs, None]:
-        policy = floored_policy(runs.logit, schedule.floor)
-        choices, seen = rows(schedule.training, keys[:2], policy)
-        pairs = _chosen(supports, choices)
+    def draw(key: PRNGKeyArray) -> _Draws:
+        keys, count = jax.random.split(key, 6), pairs.shape[1]
+        active, choices = _chosen(pairs, training.choices(keys[0], count)), rewards.choices(keys[1], count)
         # A run sees each row on one branch only, so the branches can share their values.
-        batch = observe(keys[2], pairs[:1], codes.shape[1], noise)
-        gradient = batch_gradient(runs.codes, batch._replace(pairs=pairs), seen)
+        batch = observe(keys[2], active[:1], codes.shape[1], noise)._replace(pairs=active)
+        normals = jax.random.normal(keys[3], (2, *choices.shape), codes.dtype)
+        return _Draws(
+            batch, training.routes(keys[4], count), choices, rewards.routes(keys[5], count), normals
+        )
+
+    def step(runs: _Runs, now: _Draws) -> tuple[_Runs, None]:
+        policy = floored_policy(runs.logit, schedule.floor)
+        gradient = batch_gradient(runs.codes, now.batch, training.seen(now.routes, policy))
         moved = unit_columns(runs.codes - schedule.code_rate * tangent(runs.codes, gradient))
 
-        choices, seen = rows(schedule.rewards, keys[3:5], policy)
-        losses = jax.lax.optimization_barrier(sampled_losses(keys[5], moved, supports, choices, noise))
+        losses = sampled_losses(moved, pairs, now.reward_choices, now.reward_normals, noise)
+        seen = rewards.seen(now.reward_routes, policy)
         counts = seen.sum(axis=-1)
         measured = jnp.sum(losses, axis=-1, where=seen) / jnp.maximum(counts, 1)
         averaged = schedule.averaging * runs.estimates + (1 - schedule.averaging) * measured
@@ -180,13 +196,13 @@ def continue_learning(
         return _Runs(moved, jnp.clip(logit, -schedule.logit_limit, schedule.logit_limit), estimates), None
 
     def stretch(runs: _Runs, keys: PRNGKeyArray) -> tuple[_Runs, _Runs]:
-        return jax.lax.scan(step, runs, keys)[0], runs
+        # Drawn inside the step, a normal would be computed again for each run and dimension that uses it.
+        return jax.lax.scan(step, runs, jax.vmap(draw)(keys))[0], runs
 
     above_floor = (jnp.asarray(starts, codes.dtype) - schedule.floor) / (1 - 2 * schedule.floor)
-    first = _Runs(
-        codes, jax.scipy.special.logit(above_floor), jnp.full((len(codes), 2), jnp.nan, codes.dtype)
-    )
-    keys = jax.random.split(key, (schedule.steps // schedule.record_every, schedule.record_every, 6))
+    unseen = jnp.full((len(codes), 2), jnp.nan, codes.dtype)
+    first = _Runs(codes, jax.scipy.special.logit(above_floor), unseen)
+    keys = jax.random.split(key, schedule.steps).reshape(-1, schedule.record_every)
     last, earlier = jax.lax.scan(stretch, first, keys)
     path = jax.tree.map(lambda before, end: jnp.concatenate([before, end[None]]), earlier, last)
     return Path(floored_policy(path.logit, schedule.floor), path.codes)
