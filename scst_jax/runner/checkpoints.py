@@ -46,15 +46,9 @@ class Snapshot(NamedTuple):
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
+    from .orbax_arrays import checkpointer  # Orbax is slow to import, and most calls never need it.
 
-    me = jax.process_index()  # Each process saves its own lanes, without waiting for the others.
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=me, active_processes={me}, barrier_sync_key_prefix=str(me)
-    )
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
+    return checkpointer()
 
 
 def _checksum(path: Path) -> int:
