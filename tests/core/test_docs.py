@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    str(page.relative_to(ROOT)): page.read_text("utf-8")
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+}
+
+
+def test_every_link_leads_to_a_file():
+    for name, text in PAGES.items():
+        for target in re.findall(r"\]\((?!http)([^)#]+)[^)]*\)", text):
+            assert ((ROOT / name).parent / target).exists(), f"{name} links to {target}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(name for name, text in PAGES.items() if "```python" in text))
+def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, namespace = re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL), {"__name__": "__main__"}
+    assert blocks
+    for block in blocks:
+        exec(compile(block, name, "exec"), namespace)
