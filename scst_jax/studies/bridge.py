@@ -27,6 +27,8 @@ PLANAR = [*BOUNDARY_TOLERANCES]
 CELLS = ("arm", "delta", "floor")
 FLOORS, ANCHORS, WINDOW, RESAMPLES = (0.05, 0.25), (0.05, 0.95), 0.03, 2_000
 DELTAS = (0.15, 0.3, 0.6)
+TABLE_5_BOUNDS = {"B1": 0, "B2": 0.01}
+"""Tighter than those of Table 7."""
 
 
 class BridgeStudy(Study):
@@ -71,21 +73,28 @@ class BridgeStudy(Study):
         schedule = Schedule(**{name: getattr(self, name) for name in Schedule._fields})
 
         def one_seed(seed: int) -> xr.Dataset:
-            ends, advantage = sampled_loop(jax.random.key(seed), setting, schedule), setting.delta
+            ends = sampled_loop(jax.random.key(seed), setting, schedule)
             unit_code = ends.code / jnp.linalg.norm(ends.code, axis=-2, keepdims=True)
             g12, g23 = (jnp.sum(unit_code[..., i] * unit_code[..., 1], axis=-1) ** 2 for i in (0, 2))
             values = {
                 "policy": ends.policy,
-                "gap": ends.gap(advantage),
+                "gap": ends.gap(setting.delta),
                 "contrast": g12 - g23,
-                "own_return": ends.expected_return(advantage),
-                "balanced_return": ends._replace(policy=jnp.array(0.5)).expected_return(advantage),
+                "own_return": ends.expected_return(setting.delta),
+                "balanced_return": ends._replace(policy=jnp.array(0.5)).expected_return(setting.delta),
             }
             return xr.Dataset({name: ((*CELLS, "start"), np.array(x)) for name, x in values.items()})
 
+        # A context manager's precision does not reach other threads.
+        x64 = bool(jax.config.read("jax_enable_x64"))
+
+        def in_thread(seed: int) -> xr.Dataset:
+            with jax.enable_x64(x64):
+                return one_seed(seed)
+
         first = one_seed(0)  # Alone, so that the threads do not each compile.
         with ThreadPoolExecutor(cores()) as pool:
-            results = xr.concat([first, *pool.map(one_seed, range(1, self.seeds))], "seed")
+            results = xr.concat([first, *pool.map(in_thread, range(1, self.seeds))], "seed")
         if failed := int((~np.isfinite(results["own_return"])).sum()):
             raise ConfigError(f"{failed} runs diverged. Lower code_rate, which is {self.code_rate}.")
         coords = {"arm": [*ARMS], "delta": [*DELTAS], "floor": [*FLOORS], "start": starts}
@@ -93,7 +102,11 @@ class BridgeStudy(Study):
         return results.assign(predicted=xr.DataArray(predicted, {"arm": PLANAR}, CELLS).reindex(arm=[*ARMS]))
 
     def claims(self, results: xr.Dataset) -> Iterable[Claim]:
-        yield from (gate.claim("Table 7") for gate in _gates(results))
+        gates = list(_gates(results))
+        yield from (gate.claim("Table 7") for gate in gates)
+        for gate in gates:
+            if gate.id in TABLE_5_BOUNDS:
+                yield gate._replace(id=f"{gate.id}/tight", most=TABLE_5_BOUNDS[gate.id]).claim("Table 5")
         # What B7 was meant to test: each policy's own return, one floor at a time, resampling seeds.
         for name, cell in _cells(results):
             deficit, source = _deficit(cell), "Appendix J.1"
