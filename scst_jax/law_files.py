@@ -50,8 +50,9 @@ def read_laws(
 
 
 def clean_name(text: str) -> str:
-    """A name without the differences that cannot be seen: spacing, and how accents are encoded."""
-    return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).split())
+    """A name without what saving may change: spacing, how accents are encoded, and the ".0" of an index."""
+    name = " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).split())
+    return re.sub(r"^(\d+)[.,]00?$", r"\1", name)
 
 
 def _text(path: Path) -> str:
@@ -139,7 +140,7 @@ def _probability(cell: str) -> float:
 
 
 def _likeness(name: str) -> str:
-    """What "key" shares with "Key.", and "1" with "1.0": such a slip would change the verdict unseen."""
+    """What "key" shares with "Key.", and "1" with "01": such a slip would change the verdict unseen."""
     folded = re.sub(r"\b\.$", "", unicodedata.normalize("NFKC", name).casefold())
     return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", folded)
 

@@ -56,6 +56,11 @@ def test_numbered_features_keep_their_order(read):
     np.testing.assert_array_equal(np.diag(task.laws[0], 1), np.arange(1, 12) / 100)
 
 
+def test_indices_saved_with_decimals_are_the_same_indices(read):
+    task = read(HEADER + "0.0,0,1.00,0.5\n0,1,2.0,0.5\n")
+    assert (task.actions, task.features) == (("0",), ("0", "1", "2"))
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -74,7 +79,7 @@ def test_numbered_features_keep_their_order(read):
         ("go,door", "line 6 has no feature_j"),
         ("go,Door,wall,0.1", "line 6: is the feature 'Door' the same as 'door'"),
         ("go,\uff44oor.,wall,0.1", "the same as 'door'"),
-        ("go,1,1.0,0.1", "is the feature '1.0' the same as '1'"),
+        ("go,1,01,0.1", "is the feature '01' the same as '1'"),
         ("go,\x1b[31m,wall,0.1", "not a printable name"),
     ],
 )
