@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ._inputs import Lanes
-from ._roots import bisect, derivative, implicit
+from ._roots import bisect, derivative, implicit, in_blocks, newton
 from .closed_forms import CentralPhase
 
 Knots = Float[Array, "knots ..."]
@@ -86,8 +86,10 @@ class PhaseLine(NamedTuple):
         It is a parabola minus a bell curve in w, so its third derivative changes sign only at w = 0.
         """
         w = jnp.clip(self.phase.coordinate(self.fitting_frequency(p)), -0.5, 0.5)
-        speed = 2 * (1 - self.replay_fraction) / self.phase.width
-        return speed * p * (1 - p) - self.entropy / self.phase.slope(w)
+        return self.parabola(p) - self.entropy / self.phase.slope(w)
+
+    def parabola(self, p: Array) -> Array:
+        return 2 * (1 - self.replay_fraction) / self.phase.width * p * (1 - p)
 
     def turning_points(self, exact: bool = False) -> tuple[Knots, Bool[Array, "knots ..."]]:
         """Four sorted policies that include the gap's extrema in the central phase, and which those are."""
@@ -129,12 +131,25 @@ class PhaseLine(NamedTuple):
         return (before < 0) & (signs[1:] > 0), (before > 0) & (signs[1:] < 0)
 
     def root(self, low: Array, high: Array, rising: Array | bool, found: Array) -> Array:
-        p = bisect(jax.lax.stop_gradient(self).gap, low, high, rising, jnp.finfo(low.dtype).nmant + 2)
-        return implicit(self.gap, p, found)
+        return implicit(self.gap, newton(jax.lax.stop_gradient(self).gap, low, high, rising, found), found)
 
-    def first_separator(self, knots: Knots, above: Lanes) -> tuple[Array, Array]:
-        """The lowest policy beyond `above` where the gap rises through zero, and whether there is one."""
+    def first_rise(self, knots: Knots, above: Lanes = -1.0) -> tuple[Array, Array, Array]:
+        """The first piece beyond `above` in which the gap rises through zero, and whether there is one."""
         rising = self.crossings(self.signs(knots))[0] & (knots[1:] > above)
         low, high = (jnp.min(jnp.where(rising, ends, 1), axis=0) for ends in (knots[:-1], knots[1:]))
-        found = rising.any(axis=0)
-        return self.root(low, high, True, found), found
+        return low, high, rising.any(axis=0)
+
+    def lowest_separator(self) -> tuple[Array, Array]:
+        """The lowest policy at which the gap rises through zero, and whether there is one."""
+        p, found = in_blocks(PhaseLine._find_lowest_separator, self)
+        return implicit(self.gap, p, found), found
+
+    def _find_lowest_separator(self) -> tuple[Array, Array]:
+        # Weak entropy leaves the central phase in one rising piece (Proposition 17), which saves the search
+        # for turning points. The parabola in `rise` is least at an end, and the bell greatest at w = 0.
+        ends = jnp.stack(self.central_policies())
+        weak = jnp.all(self.parabola(ends) >= self.entropy / self.phase.slope(0.0))
+        low, high, found = jax.lax.cond(
+            weak, lambda: self.first_rise(ends), lambda: self.first_rise(self.knots())
+        )
+        return newton(self.gap, low, high, True, found), found

@@ -79,7 +79,7 @@ def _lowest_separator(
     replay_reference: Lanes,
 ) -> Array:
     line = PhaseLine.of(delta, floor, entropy, overlap_penalty, replay_fraction, replay_reference)
-    p, found = line.first_separator(line.knots(), above=-1.0)
+    p, found = line.lowest_separator()
     return void_unless(found, line.state(p))
 
 
@@ -127,7 +127,8 @@ def trapped_fraction(
     knots = line.knots()
     lower_half = jnp.minimum(knots, 0.5)
     last_sinking = jnp.max(jnp.where(line.signs(lower_half) < 0, lower_half, -1), axis=0)
-    p, found = line.first_separator(knots, above=last_sinking)
+    low, high, found = line.first_rise(knots, above=last_sinking)
+    p = line.root(low, high, True, found)
     return jnp.where(last_sinking < 0, 0, jnp.where(found, line.state(p), 1))
 
 

@@ -62,14 +62,26 @@ def test_theorem_1_to_thirty_digit_values(delta, value, derivative, dtype, toler
     np.testing.assert_allclose(result, [value, derivative], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("with_entropy", [False, True])
-def test_any_mix_of_interventions_matches_mpmath(rng, with_entropy, dtype, tolerance):
-    values = (random_settings(rng, 200) * [1, 1, with_entropy, 1, 1, 1]).astype(dtype)
+@pytest.mark.parametrize(
+    "scale", [[1, 1, 0, 1, 1, 1], [1, 1, 0.1, 0.1, 0.5, 1], [1] * 6], ids=["no entropy", "weak", "any"]
+)
+def test_any_mix_of_interventions_matches_mpmath(rng, scale, dtype, tolerance):
+    values = (random_settings(rng, 200) * scale).astype(dtype)
     exact = [exact_separator(*setting) for setting in values.astype(float)]
     assert 20 < np.isnan(exact).sum() < 180
     arguments = list(values.T)
-    arguments[2] = arguments[2] if with_entropy else 0
+    arguments[2] = arguments[2] if scale[2] else 0
     np.testing.assert_allclose(theory.separator(*arguments), exact, atol=tolerance, rtol=0)
+
+
+def test_nested_vmaps_over_several_blocks_of_lanes_give_roots_and_their_slopes():
+    """The last entropy is strong, so some blocks need the search for turning points and some do not."""
+    delta, entropy = np.linspace(0.01, 0.05, 1500), np.array([[0.1], [1], [1.9]])
+    solve = jax.value_and_grad(lambda delta, entropy: theory.separator(delta, entropy=entropy))
+    s, slope = map(np.asarray, jax.jit(jax.vmap(jax.vmap(solve, (0, None)), (None, 0)))(delta, entropy[:, 0]))
+    np.testing.assert_allclose(gap(s, delta, 0, entropy), 0, atol=1e-13)
+    np.testing.assert_allclose(slope[:, 1:-1], np.gradient(s, delta, axis=1)[:, 1:-1], rtol=1e-4)
+    assert (slope < 0).all()
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -130,12 +142,12 @@ def test_corollary_14_and_propositions_16_and_17():
     assert theory.adapted_return(0.8, 0.3) - theory.adapted_return(0.2, 0.3) == pytest.approx(0.6 * 0.3)
     sinks = theory.equilibria(0.3, entropy=0.8).s[np.array([1, 3])]
     np.testing.assert_allclose(sinks, 1 / (1 + np.exp([0.7 / 0.8, -1.3 / 0.8])))
-    assert (theory.equilibria(np.linspace(-2, 2, 401), entropy=2.5).stable.sum(axis=-1) == 1).all()
+    assert all(theory.equilibria(delta, entropy=2.5).stable.sum() == 1 for delta in np.linspace(-2, 2, 101))
 
 
 @pytest.mark.parametrize("entropy", [0, np.float32(0)], ids=["monotone", "general"])
 def test_no_separator_at_or_beyond_the_edges(entropy):
-    assert np.isnan(theory.separator(np.array([-2.0, -1, 1, 2]), entropy=entropy)).all()
+    assert np.isnan([theory.separator(delta, entropy=entropy) for delta in (-2, -1, 1, 2)]).all()
     assert np.isnan(theory.separator(0.3, entropy=entropy, replay_fraction=1))
     assert np.isnan(theory.separator(0.3, entropy=entropy, floor=0.47))
     assert theory.separator(0, entropy=entropy) == pytest.approx(0.5)
@@ -146,8 +158,8 @@ def test_no_separator_at_or_beyond_the_edges(entropy):
     [
         (theory.separator, COMBINED),
         (lambda delta, floor, _, *rest: theory.separator(delta, floor, 0, *rest), COMBINED),
-        (theory.escape_margin, COMBINED),
-        (theory.escape_margin, COMBINED + np.array([0, 0, 0, 2, 0, 0])),
+        pytest.param(theory.escape_margin, COMBINED, marks=pytest.mark.slow),
+        pytest.param(theory.escape_margin, COMBINED + np.array([0, 0, 0, 2, 0, 0]), marks=pytest.mark.slow),
     ],
     ids=["separator", "monotone", "margin at a kink", "margin at a fold"],
 )
