@@ -96,6 +96,14 @@ def _one_leaf(value: Any) -> Any:
     return float(value) if isinstance(value, int) else value
 
 
+def _require_broadcastable(arguments: dict[str, Any]) -> None:
+    shapes = {name: np.shape(value) for name, value in arguments.items() if np.ndim(value)}
+    try:
+        np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise ValueError(f"the arguments must broadcast together, but their shapes are {shapes}") from None
+
+
 def lanewise(**ranges: Range) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Compile a function of broadcastable numbers, whose arguments must lie in `ranges`.
 
@@ -122,7 +130,9 @@ def lanewise(**ranges: Range) -> Callable[[Callable[..., Result]], Callable[...,
             bound.apply_defaults()
             for name, value in bound.arguments.items():
                 require(name, value, ranges[name], allow_nan=True)
-            return compiled(*map(_one_leaf, bound.args))
+            arguments = {name: _one_leaf(value) for name, value in bound.arguments.items()}
+            _require_broadcastable(arguments)
+            return compiled(*arguments.values())
 
         return checked
 

@@ -28,7 +28,7 @@ class Frame(NamedTuple):
     @property
     def angles(self) -> Float[Array, "... 2"]:
         """The angles of the first two lines, measured from the third (Equation 26)."""
-        first, second = (jnp.arccos(jnp.sqrt(jnp.clip(g, 0, 1))) for g in (self.g13, self.g23))
+        first, second = _angle(self.g13), _angle(self.g23)
         return jnp.stack([first, jnp.where(self.g12 == 1, second, -second)], axis=-1)
 
     @property
@@ -36,6 +36,15 @@ class Frame(NamedTuple):
         """A code with these overlaps."""
         angles = jnp.concatenate([self.angles, jnp.zeros_like(self.loss)[..., None]], axis=-1)
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
+
+
+def _angle(overlap: Array) -> Array:
+    """Between two lines. At a collision the infinite slope of the arccosine must not meet a zero tangent."""
+    oblique = (overlap > 0) & (overlap < 1)
+    right_angles = 1 - jnp.round(overlap)
+    return jnp.where(
+        oblique, jnp.arccos(jnp.sqrt(jnp.where(oblique, overlap, 0.5))), right_angles * math.pi / 2
+    )
 
 
 @lanewise(a=NONNEGATIVE, b=NONNEGATIVE, c=NONNEGATIVE)

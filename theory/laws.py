@@ -46,7 +46,9 @@ def uniform_law(features: int) -> Law:
 
 def with_full_support(laws: Laws, mixing: float) -> Laws:
     """Mix a share of the uniform law into each law, so that every pair can occur (Appendix D.4.5)."""
+    check_laws(laws)
     require("mixing", mixing, PROBABILITY)
+    laws = np.array(laws) if isinstance(laws, list) else laws
     return (1 - mixing) * laws + mixing * uniform_law(laws.shape[-1])
 
 

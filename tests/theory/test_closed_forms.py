@@ -99,6 +99,7 @@ def test_derivatives_at_the_ends_and_boundaries_are_one_sided(dtype):
         inside = jax.vmap(curvature)(points + np.array([0, 0, 1e-6, -1e-6], dtype))
         np.testing.assert_allclose(inside[2:], -2.5 * (2 + 5**0.5), rtol=1e-4)
     assert not jax.vmap(jax.hessian(theory.order_parameter))(points).any()
+    assert not jax.vmap(jax.jacfwd(lambda p: theory.three_feature_frame(p).code))(points).any()
 
 
 def test_bad_input_raises_when_concrete_and_voids_its_lane_when_traced():
@@ -106,6 +107,8 @@ def test_bad_input_raises_when_concrete_and_voids_its_lane_when_traced():
         theory.order_parameter([0.5, 1.5])
     with pytest.raises(ValueError, match="b must be finite and at least 0, got -1"):
         theory.weighted_frame(1, -1, 1)
+    with pytest.raises(ValueError, match=r"must broadcast.*'p': \(2,\), 'overlap_penalty': \(3,\)"):
+        theory.order_parameter([0.1, 0.2], [0, 1, 2])
     p = jnp.array([0.45, 1.5, np.nan])
     assert np.isnan(jax.jit(theory.order_parameter)(p)).tolist() == [False, True, True]
     shared = jax.jit(jax.grad(lambda penalty, p: jnp.nansum(theory.order_parameter(p, penalty))))

@@ -26,11 +26,17 @@ def test_proposition_8_under_jit_and_vmap(dtype, tolerance):
 
 @pytest.mark.parametrize("p", [0.0, 0.3, 0.45, 0.5, 0.7])
 def test_theorem_2_and_proposition_13(p):
-    matching = fit_at(theory.matching_complement(3).laws, p, 3)
+    laws = theory.matching_complement(3).laws
+    matching = fit_at(laws, p, 3)
     assert matching.loss == pytest.approx(min(p, 1 - p) / 2, abs=1e-9)
     assert theory.matching_loss(p, 3) == pytest.approx(float(matching.loss), abs=1e-9)
     assert matching.certified
-    lift = fit_at(theory.codimension_one_lift(3).laws, p, 3)
+    if p != 0.5:  # the pairs that collide are those that the commoner action never draws
+        np.testing.assert_allclose(theory.overlaps(matching.code) + np.eye(6), laws[round(p)] == 0, atol=1e-6)
+    laws = theory.codimension_one_lift(3).laws
+    lift = fit_at(laws, p, 3)
+    gap = np.diff(theory.interference(lift.code, laws))
+    np.testing.assert_allclose(gap, 0.4 * theory.order_parameter(p), atol=1e-6)
     assert lift.loss == pytest.approx(0.4 * float(theory.three_feature_frame(p).loss), abs=1e-9)
 
 

@@ -40,6 +40,17 @@ def test_proposition_13_lifts_the_replay_threshold():
     assert result.replay_fraction[0] == pytest.approx(2 * 0.435663476749498, abs=1e-6)
 
 
+def test_remedies_of_an_irregular_task_are_where_scipys_best_code_changes_sides(rng, local_optima):
+    jitter = np.triu(rng.uniform(0.8, 1.2, (2, 4, 4)), 1)
+    laws = theory.with_full_support(theory.construct_trap(4, 3).laws, 0.1) * (jitter + jitter.swapaxes(1, 2))
+    result = theory.diagnose(laws, [0, 0.2], 3)
+    replay, penalty = result.replay_fraction[0], result.overlap_penalty[0]
+    for factor in (0.99, 1.01):
+        for change in (replay * (laws.mean(axis=0) - laws[0]), penalty * (1 - np.eye(4)) / 2):
+            best = local_optima(laws[0] + factor * change, 3)[0]
+            assert (np.sum((laws[1] - laws[0]) * best) > 0.2) == (factor < 1)
+
+
 def traps_on_a_grid(weights, rewards, grid_overlaps):
     """Definition 1 and the feedback margin at each action, over the best codes of a grid."""
     losses = 2 * grid_overlaps @ weights.T

@@ -119,6 +119,19 @@ def test_theorem_22_ascent_with_three_actions():
     assert adapted[-1] - adapted[0] == pytest.approx(np.trapezoid(rate, times), abs=1e-3)
 
 
+def test_theorem_6_invaders_die_out_at_the_margin_less_the_value_error():
+    rewards, value_errors, start = (
+        np.array([0, 0.1, 0.2]),
+        np.array([0, 0.3, 0.3]),
+        np.array([0.9, 0.05, 0.05]),
+    )
+    times = np.linspace(0, 10, 2001)
+    path = theory.exact_flow(theory.table_response(TABLE), rewards + value_errors, start, times)
+    slowest = np.log(path.policy[:, 1:] / path.policy[:, :1]).max(axis=1)
+    rate = theory.invasion_margins(TABLE, rewards)[0] - 0.3
+    np.testing.assert_allclose(slowest, np.log(0.05 / 0.9) - rate * times, atol=1e-7)
+
+
 def test_corollary_7_bounds_the_odds():
     losses, rewards = np.array([[0, 2], [2, 0], [0.1, 0.1]]), [1, 0]
     path = theory.exact_flow(
@@ -152,15 +165,17 @@ def test_equation_25_matches_scipy_in_angles_and_in_codes(dtype):
         )
 
 
-def test_the_envelope_can_fall_at_a_finite_rate():
-    """The last example of Appendix G.2, and a gradient through a finite-rate path."""
+@pytest.mark.parametrize("by_gradient", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_envelope_can_fall_at_a_finite_rate(by_gradient):
+    """The last example of Appendix G.2."""
     model = theory.Model(lambda theta: jnp.stack([(theta - 1) ** 2, (theta + 1) ** 2]))
 
     def adapted_return(time):
         p = theory.finite_rate_flow(model, [0, 0], -0.5, [0.75, 0.25], jnp.stack([0, time])).policy[-1, 0]
         return -4 * p * (1 - p)
 
-    assert jax.grad(adapted_return)(1e-7) == pytest.approx(-3 / 4, abs=1e-5)
+    slope = jax.grad(adapted_return)(1e-7) if by_gradient else (adapted_return(1e-7) + 3 / 4) / 1e-7
+    assert slope == pytest.approx(-3 / 4, abs=1e-5)
 
 
 @pytest.mark.parametrize("rate", [0.1, 1, 30])

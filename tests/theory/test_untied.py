@@ -4,6 +4,8 @@ import pytest
 
 from scst_jax import theory
 
+GRID = np.linspace(0, 1, 51)
+
 
 def branch_losses(first, second, p, noise):
     """(D_S, D_E) with the controller found by matrix inversion, as in Equation 29."""
@@ -31,19 +33,23 @@ def test_optimum_matches_a_search_over_angles(search_angles, p, noise):
         assert optimum.order_parameter == pytest.approx(losses[1] - losses[0], abs=1e-5)
 
 
-def test_lemma_19_and_a_monotone_odd_curve_between_the_ends(dtype, tolerance):
-    noise = np.array([[0.05], [0.2], [1], [20], [1000]], dtype)
-    scaled = theory.untied_order_parameter(np.linspace(0, 1, 51, dtype=dtype), noise) * (1 + noise) ** 2
-    np.testing.assert_allclose(scaled[:, 0], 1, atol=tolerance)
-    np.testing.assert_allclose(scaled, -scaled[:, ::-1], atol=2 * tolerance)
+def curve(noise, dtype=np.float64):
+    """The order parameter on `GRID`. One point at a time, to share the compilation of the test above."""
+    return np.array([theory.untied_order_parameter(dtype(p), dtype(noise)) for p in GRID])
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.2, 1, 20, 1000])
+def test_lemma_19_and_a_monotone_odd_curve_between_the_ends(noise, dtype, tolerance):
+    scaled = curve(noise, dtype) * (1 + noise) ** 2
+    np.testing.assert_allclose(scaled[0], 1, atol=tolerance)
+    np.testing.assert_allclose(scaled, -scaled[::-1], atol=2 * tolerance)
     assert (np.diff(scaled) < tolerance).all()
 
 
-def test_proposition_20_large_noise_recovers_the_tied_curve():
-    p = np.linspace(0, 1, 21)
-    np.testing.assert_allclose(
-        theory.untied_order_parameter(p, 1e5) * 1e10, theory.order_parameter(p), atol=1e-4
-    )
+def test_proposition_20_large_noise_has_one_separator_and_recovers_the_tied_curve():
+    (crossing,) = np.flatnonzero(np.diff(curve(20) > 1 / (8 * 20**2)))
+    assert 0.4 <= GRID[crossing] < 0.5
+    np.testing.assert_allclose(curve(1e5) * 1e10, theory.order_parameter(GRID), atol=1e-4)
 
 
 def test_derivatives_match_finite_differences(slope):
@@ -57,6 +63,8 @@ def test_derivatives_match_finite_differences(slope):
         first, second = map(float, derivatives(step))
         assert first == pytest.approx(slope(value, step), abs=1e-7)
         assert second == pytest.approx(slope(lambda step: derivatives(step)[0], step), abs=1e-5)
+    for end, inside in [(-0.48, -0.48 + 1e-9), (0.52, 0.52 - 1e-9)]:  # p = 0 and 1
+        np.testing.assert_allclose(derivatives(end), derivatives(inside), atol=1e-6, equal_nan=False)
 
 
 def test_zero_noise_is_refused():
