@@ -12,6 +12,7 @@ from .ppo import PPO
 from .ppo_data import PPOState
 from .ppo_losses import SquaredError, Standardize
 from .probes import cross_talk
+from .starts import StartMixture
 from .two_step import TwoStepPolicy, measure_trap, route_probability, two_step_ppo
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "RouteThenControl",
     "SquaredError",
     "Standardize",
+    "StartMixture",
     "Stream",
     "TwoStepPolicy",
     "VisitationFloor",

@@ -55,7 +55,7 @@ def force(action: Any, steps: Int[Array, ""] | int = 1) -> Steering:
 
 def begin(agent: Agent, key: PRNGKeyArray, episodes: int) -> Position:
     start_key, key = jax.random.split(key)
-    state, observation = reset_all(agent.env, jax.random.split(start_key, episodes))
+    state, observation = reset_all(agent.env.reset, jax.random.split(start_key, episodes))
     carry = repeat(agent.initial_carry(), episodes)
     return Position(state, observation, carry, jnp.ones(episodes, bool), jnp.int32(0), key)
 

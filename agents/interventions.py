@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Box, Discrete, Env
+from scst_jax.envs.batch import Start, reset_all
 from scst_jax.envs.config import Config, ConfigError, Fraction, Natural
 
 from .distributions import Categorical, Distribution, RouteThenControl
@@ -22,6 +23,8 @@ class Batch(NamedTuple):
     """What a learner shows its interventions."""
 
     params: PyTree
+    old_params: PyTree
+    """As they were when this update began."""
     observation: PyTree
     """A batch of the network's inputs."""
     info: dict[str, Array]
@@ -58,6 +61,10 @@ class Intervention(Config):
         """A slot of fixed state, filled when it is attached. `sample()` gives the learner's current data."""
         return ()
 
+    def starts(self, starts: Start, env: Env, keys: PRNGKeyArray) -> Start:
+        """Change where training episodes begin. There is one start, and its key, for each copy of `env`."""
+        return starts
+
     def distribution(self, distribution: Distribution) -> Distribution:
         """Change the policy, in acting, learning and evaluation alike."""
         return distribution
@@ -78,6 +85,12 @@ class Schedule:
         self, interventions: Sequence[Intervention], iteration: Int[Array, ""], steps_per_update: int
     ):
         self._entries = [(each, _is_on(each, iteration, steps_per_update)) for each in interventions]
+
+    def starts(self, env: Env, keys: PRNGKeyArray) -> Start:
+        starts = reset_all(env.reset, keys)
+        for intervention, on in self._entries:
+            starts = _switch(on, intervention.starts(starts, env, keys), starts)
+        return starts
 
     def distribution(self, distribution: Distribution) -> Distribution:
         for intervention, on in self._entries:

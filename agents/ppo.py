@@ -66,6 +66,8 @@ class PPO(Agent):
     """Applied to each epoch's advantages, of shape (minibatches, time, windows)."""
     normalize_observations: bool = False
     interventions: tuple[Intervention, ...] = ()
+    logged_info: tuple[str, ...] = ()
+    """Labels from the environment's `info` whose means over training steps join the metrics."""
     eval_episodes: Count = 16
     eval_actions: Actions = "sample"
 
@@ -132,7 +134,7 @@ class PPO(Agent):
         return self._with_slots(state, iteration)
 
     def _fresh(self, key: PRNGKeyArray) -> PPOState:
-        episodes = AutoReset(self.env, self.num_envs).reset(Stream.STARTS.key(key))
+        episodes = self._envs(self._schedule(jnp.int32(0))).reset(Stream.STARTS.key(key))
         example = jax.tree.map(lambda x: x[:1], episodes.observation)
         constants = self.network.init(Stream.NETWORK.key(key), example, self.env.action_space)
         params = constants.pop("params")
@@ -180,6 +182,9 @@ class PPO(Agent):
     def _schedule(self, iteration: Int[Array, ""]) -> Schedule:
         return Schedule(self.interventions, iteration, self.steps_per_update)
 
+    def _envs(self, schedule: Schedule) -> AutoReset:
+        return AutoReset(self.env, self.num_envs, functools.partial(schedule.starts, self.env))
+
     def _step(
         self, state: PPOState, carry: PyTree, seen: PyTree, schedule: Schedule
     ) -> tuple[PyTree, Output]:
@@ -188,8 +193,8 @@ class PPO(Agent):
 
     def collect(self, state: PPOState, iteration: Int[Array, ""]) -> tuple[PPOState, Trajectory, Metrics]:
         """Act for `rollout_steps` steps in every environment."""
-        envs, schedule = AutoReset(self.env, self.num_envs), self._schedule(iteration)
-        shape = (self.rollout_steps, self.num_envs)
+        schedule, shape = self._schedule(iteration), (self.rollout_steps, self.num_envs)
+        envs = self._envs(schedule)
 
         def values(carry: PyTree, observation: PyTree, wanted: Bool[Array, "..."] | None = None) -> Array:
             def compute() -> Array:
@@ -243,6 +248,10 @@ class PPO(Agent):
             "train_return": Average(jnp.where(done, ended.total_reward, 0).sum(), done.sum()),
             "train_length": Average(jnp.where(done, ended.length, 0).sum(), done.sum()),
         }
+        for name in self.logged_info:
+            if name not in trajectory.info:
+                raise unknown("info label", name, trajectory.info)
+            metrics[f"train_{name}"] = trajectory.info[name].mean(dtype=jnp.float32)
         normalizer = state.normalizer and state.normalizer.update(merge_leading(raw))
         state = state._replace(episodes=episodes, carry=carry, normalizer=normalizer, iteration=iteration)
         return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
@@ -346,9 +355,8 @@ class PPO(Agent):
                 raise unknown("layer", name, layers)
             return layers[name]
 
-        return Batch(
-            params, merge_leading(trajectory.observation), merge_leading(trajectory.info), layer, key
-        )
+        observation, info = merge_leading((trajectory.observation, trajectory.info))
+        return Batch(params, state.params, observation, info, layer, key)
 
     def _optimizer(self) -> optax.GradientTransformation:
         if self.optimizer is None:

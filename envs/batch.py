@@ -1,5 +1,6 @@
 """Many copies of an environment side by side, and the one place where episodes restart."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,9 @@ from .config import Config, Count
 # Starts up to this size are drawn for a whole rollout at once, which keeps random number generation out
 # of the step loop. Larger ones are drawn only at steps where an episode ends.
 SMALL_START_BYTES = 256
+
+Start = tuple[PyTree, PyTree]
+"""A state and its observation."""
 
 
 def where(mask: Bool[Array, "*batch"], chosen: PyTree, other: PyTree) -> PyTree:
@@ -41,9 +45,9 @@ def _observed(observation: PyTree) -> PyTree:
     )
 
 
-def reset_all(env: Env, keys: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+def reset_all(reset: Callable[[PRNGKeyArray], Start], keys: PRNGKeyArray) -> Start:
     """One start for each key."""
-    state, observation = jax.vmap(env.reset)(keys)
+    state, observation = jax.vmap(reset)(keys)
     return jax.tree.map(_strong, state), _observed(observation)
 
 
@@ -73,7 +77,7 @@ class Draws(NamedTuple):
 
     step_keys: PRNGKeyArray
     reset_keys: PRNGKeyArray
-    starts: tuple[PyTree, PyTree] | None
+    starts: Start | None
 
 
 class AutoReset(Config):
@@ -81,9 +85,14 @@ class AutoReset(Config):
 
     env: Env
     size: Count
+    starts: Callable[[PRNGKeyArray], Start] | None = None
+    """Replaces the environment's own starts. It maps one key for each copy to their starts."""
+
+    def _starts(self, keys: PRNGKeyArray) -> Start:
+        return reset_all(self.env.reset, keys) if self.starts is None else self.starts(keys)
 
     def reset(self, key: PRNGKeyArray) -> Episodes:
-        state, observation = reset_all(self.env, jax.random.split(key, self.size))
+        state, observation = self._starts(jax.random.split(key, self.size))
         return Episodes(
             state, observation, jnp.zeros(self.size, jnp.float32), jnp.zeros(self.size, jnp.int32)
         )
@@ -92,7 +101,7 @@ class AutoReset(Config):
         """Randomness for `steps` steps, stacked on a leading axis to be scanned over."""
         step_keys, reset_keys = (jax.random.split(k, (steps, self.size)) for k in jax.random.split(key))
         small = nbytes(jax.eval_shape(self.env.reset, key)) <= SMALL_START_BYTES
-        starts = jax.vmap(lambda keys: reset_all(self.env, keys))(reset_keys) if small else None
+        starts = jax.vmap(self._starts)(reset_keys) if small else None
         return Draws(step_keys, reset_keys, starts)
 
     def step(self, episodes: Episodes, action: PyTree, draws: Draws) -> tuple[Episodes, Episodes, Step]:
@@ -104,7 +113,7 @@ class AutoReset(Config):
         )
 
         def restart() -> Episodes:
-            state, observation = draws.starts or reset_all(self.env, draws.reset_keys)
+            state, observation = draws.starts or self._starts(draws.reset_keys)
             fresh = Episodes(state, observation, jnp.float32(0), jnp.int32(0))
             return where(done, fresh, stepped)
 

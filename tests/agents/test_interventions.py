@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from toys import Network, assert_identical, small_ppo
+from toys import Corridor, Network, assert_identical, small_ppo
 
 import scst_jax as scst
 from scst_jax import agents
@@ -67,3 +67,26 @@ def test_a_linear_layers_overlap_is_that_of_its_rows():
     rows = weights[:3] / np.linalg.norm(weights[:3], axis=1, keepdims=True)
     assert overlap == pytest.approx(np.mean((rows @ rows.T)[np.triu_indices(3, 1)] ** 2), rel=1e-3)
     assert shortfall == pytest.approx(0.3**2 / 3, rel=1e-3)
+
+
+class Shortcut(Corridor):
+    def reset_far(self, key):
+        state = {"place": jnp.float32(-100), "time": 0}
+        return state, self.observe(state)
+
+    def info(self, state):
+        return {"far": state["place"] < -50}
+
+
+@pytest.mark.parametrize(("per", "tolerance"), [("episode", 0.03), ("environment", 0)])
+def test_a_start_mixture_changes_training_starts_only_while_it_is_on(per, tolerance):
+    mixture = agents.StartMixture("far", 0.25, per, until=4096)
+    ppo = small_ppo(Shortcut(limit=1), num_envs=256, interventions=[mixture], logged_info=["far"])
+    run = scst.train(ppo, steps=3 * 4096, **QUIET)
+    # The episodes that are in progress when it ends make up the second update's first step.
+    np.testing.assert_allclose(run.metrics["train_far"][0], [0.25, 0.25 / 16, 0], atol=tolerance)
+    always = scst.fork(run, {"far": agents.StartMixture(Shortcut.reset_far, 1)}, steps=4096, **QUIET)
+    assert always.metrics["train_far"] == 15 / 16
+    assert not scst.rollout(always)["info.far"].any()
+    with pytest.raises(scst.ConfigError, match="Did you mean 'far'"):
+        scst.fork(run, {"typo": agents.StartMixture("fa")}, steps=4096)

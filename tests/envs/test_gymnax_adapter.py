@@ -23,7 +23,7 @@ def test_forced_steps_match_gymnasium(name):
     env, reference = envs.make(f"gymnax/{name}"), gymnasium.make(name).unwrapped
     limits = np.array(list(LIMITS[name].values()))
     states = np.random.default_rng(0).uniform(-limits, limits, (COUNT, len(limits))).astype(np.float32)
-    forced = reset_all(env, KEYS)[0].replace(**dict(zip(LIMITS[name], states.T, strict=True)))
+    forced = reset_all(env.reset, KEYS)[0].replace(**dict(zip(LIMITS[name], states.T, strict=True)))
     actions = np.asarray(random_actions(env.action_space, KEYS[0], (COUNT,)))
     ours = jax.tree.map(np.asarray, jax.jit(step_all)(env, KEYS, forced, actions))
     for index, (state, action) in enumerate(zip(states, actions, strict=True)):
