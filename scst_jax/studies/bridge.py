@@ -54,9 +54,9 @@ class BridgeStudy(Study):
     presets: ClassVar = {
         "smoke": Preset(
             {"seeds": 2, "spacing": 0.03, "steps": 200, "warmup": 20, "batch_size": 16},
-            "10 s, nearly all compilation",
+            "5 s, nearly all compilation",
         ),
-        "quick": Preset({"seeds": 20}, "20 s"),
+        "quick": Preset({"seeds": 20}, "15 s"),
         "paper": Preset({}, "30 s"),
     }
 

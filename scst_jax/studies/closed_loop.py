@@ -59,7 +59,7 @@ class ClosedLoopStudy(Study):
     presets: ClassVar = {
         "smoke": Preset(
             {"deltas": 2, "starts": 4, "steps": 100, "code_steps": (5,), "tolerance": 0.05},
-            "8 s, nearly all compilation",
+            "7 s, nearly all compilation",
         ),
         "quick": Preset({}, "15 s"),
         "paper": Preset({}, "15 s"),

@@ -65,7 +65,7 @@ class FiniteSampleStudy(Study):
         "smoke": Preset(
             {"seeds": 2, "episodes": 64, "starts": 2, "steps": 200, "test_episodes": 64}
             | {"sizes": (64,), "scaling_seeds": 2},
-            "8 s, nearly all compilation",
+            "5 s, nearly all compilation",
         ),
         "quick": Preset({}, "25 s"),
         "paper": Preset({}, "25 s"),
