@@ -92,9 +92,8 @@ class ControllerProbe(Learner):
         table = jnp.concatenate(parts, axis=-1).astype(jnp.float32)
 
         def learn(state: ProbeState, step: Array) -> tuple[ProbeState, Array]:
-            rows = jax.random.randint(
-                Stream.MINIBATCHES.key(state.key, step), self.batch_size, 0, self.samples
-            )
+            key = Stream.MINIBATCHES.key(state.key, step)
+            rows = jax.random.randint(key, (self.batch_size,), 0, self.samples)
             batch = jnp.split(table[rows].T, [len(self.task.code), len(self.task.code) + FEATURES])
             loss, gradient = loss_and_gradient(state.network, *batch)
             direction, optimizer = optax.scale_by_adam().update(gradient, state.optimizer)

@@ -43,7 +43,7 @@ class Design(NamedTuple):
         return jnp.broadcast_to((words % pairs).astype(int), (2, self.draws))
 
     def routes(self, key: PRNGKeyArray, pairs: int) -> Routes:
-        return jnp.repeat(jax.random.uniform(key, self.draws), pairs if self.stratified else 1)
+        return jnp.repeat(jax.random.uniform(key, (self.draws,)), pairs if self.stratified else 1)
 
     def seen(self, routes: Routes, policy: PerRun) -> Seen:
         if self.forced:

@@ -19,6 +19,7 @@ from scst_jax.theory.pair_episodes import Episodes
 
 from .base import Preset, Study, Workspace
 from .claims import Claim, above, at_least, at_most, near
+from .matched_runs import EXTREME_ALLOWANCE
 
 POLICIES = {
     "exact S": 0.1,
@@ -68,6 +69,11 @@ REPORTED = {
 }
 TOLERANCES = {"gap": 0.01, "return": 0.003}
 """About five standard errors of the difference between two studies of twenty seeds."""
+STATED = {
+    0.1: {"restored": 0.95, "gap": 0.09096, "return": -0.01053, "OLS": -0.0261},
+    0.3: {"restored": 1.0, "gap": 0.14787, "return": -0.02065, "OLS": 0.0313},
+}
+"""What balanced fitting does on the exact S code, by noise."""
 
 
 class ControllerProbesStudy(Study):
@@ -159,12 +165,9 @@ class ControllerProbesStudy(Study):
     def claims(self, results: xr.Dataset) -> Iterable[Claim]:
         values = self._values(results)
         for quantity, reported in REPORTED.items():
+            differences = (values[quantity] - reported).stack(cell=["case", "noise", "exposure"])
             for controller in CONTROLLERS:
-                cells = (
-                    (values[quantity] - reported)
-                    .sel(controller=controller)
-                    .stack(cell=["case", "noise", "exposure"])
-                )
+                cells = differences.sel(controller=controller)
                 worst = cells.isel(cell=abs(cells.mean("seed")).fillna(np.inf).values.argmax())
                 yield Claim(
                     f"{quantity}/{controller.replace(' ', '-')}",
@@ -174,73 +177,46 @@ class ControllerProbesStudy(Study):
                     _mean(worst),
                     near(0.0, TOLERANCES[quantity]),
                 )
-        yield from self._stated(values, results)
+        yield from self._stated(values.sel(case="exact S"))
 
-    def _stated(self, values: xr.Dataset, results: xr.Dataset) -> Iterator[Claim]:
-        def claim(name: str, what: str, *rest: Any) -> Claim:
-            return Claim(name, "Appendix N", what, *rest)
-
-        for noise, change, positive, cost in ((0.1, 0.09096, 0.95, -0.01053), (0.3, 0.14787, 1.0, -0.02065)):
-            low = values.sel(case="exact S", noise=noise)
-            mlp = low.sel(controller="MLP")
-            original, balanced = (mlp["gap"].sel(exposure=exposure) for exposure in EXPOSURES)
-            shift = mlp.diff("exposure").squeeze("exposure")
-            ols = low["gap"].sel(controller="OLS", exposure="balanced")
-            rows = {
-                "reversed": (
-                    "seeds whose MLP gap is negative, original",
-                    1.0,
-                    float((original < 0).mean()),
-                    at_least(0.9),
-                ),
-                "restored": (
-                    "seeds whose MLP gap is positive, balanced",
-                    positive,
-                    float((balanced > 0).mean()),
-                    at_least(0.8),
-                ),
-                "gap-change": (
-                    "MLP gap, balanced less original",
-                    change,
-                    _mean(shift["gap"]),
-                    near(change, 0.005),
-                ),
-                "return-change": (
-                    "MLP return, balanced less original",
-                    cost,
-                    _mean(shift["return"]),
-                    near(cost, 0.002),
-                ),
-                "ols-sign": (
-                    "OLS gap, balanced",
-                    -0.0261 if noise == 0.1 else 0.0313,
-                    _mean(ols),
-                    at_most(0) if noise == 0.1 else above(0),
-                ),
-                "margin-0.25": (
-                    "MLP gap at delta 0.25, balanced",
-                    None,
-                    _mean(balanced + 0.25 - self.delta),
-                    at_most(0),
-                ),
-                "margin-0.75": (
-                    "MLP gap at delta 0.75, original",
-                    None,
-                    _mean(original + 0.75 - self.delta),
-                    above(0),
-                ),
-            }
-            for name, (what, *rest) in rows.items():
-                yield claim(f"{name}/{noise}", f"exact S code: {what}", *rest)
-
-        # Both are extremes over all fits, so twice the paper's figure is allowed.
         before, final = (results["validation_loss"].isel(step=step) for step in (-2, -1))
-        excess = float(np.max((final - results["bayes_validation_loss"]).values))
-        drift = float(np.max(abs(final - before).values))
-        yield claim(
-            "bayes-excess", "largest validation loss above Bayes's", 0.001667, excess, at_most(0.003334)
-        )
-        yield claim("settled", "largest last change of validation loss", 0.000541, drift, at_most(0.001082))
+        for name, what, paper, measured in (
+            (
+                "bayes-excess",
+                "validation loss above Bayes's",
+                0.001667,
+                final - results["bayes_validation_loss"],
+            ),
+            ("settled", "last change of validation loss", 0.000541, abs(final - before)),
+        ):
+            largest = float(np.max(measured.values))
+            yield Claim(
+                name, "Appendix N", f"largest {what}", paper, largest, at_most(EXTREME_ALLOWANCE * paper)
+            )
+
+    def _stated(self, exact_s: xr.Dataset) -> Iterator[Claim]:
+        """What Appendix N says of the exact S code."""
+        for noise, stated in STATED.items():
+            mlp = exact_s.sel(noise=noise, controller="MLP")
+            original, balanced = (mlp["gap"].sel(exposure=exposure) for exposure in EXPOSURES)
+            change = mlp.diff("exposure").squeeze("exposure")
+            ols = exact_s["gap"].sel(noise=noise, controller="OLS", exposure="balanced")
+
+            def claim(name: str, what: str, *rest: Any, noise: float = noise) -> Claim:
+                return Claim(f"{name}/{noise}", "Appendix N", f"exact S code: {what}", *rest)
+
+            what, share = "seeds whose MLP gap is negative, original", float((original < 0).mean())
+            yield claim("reversed", what, 1.0, share, at_least(0.9))
+            what, share = "seeds whose MLP gap is positive, balanced", float((balanced > 0).mean())
+            yield claim("restored", what, stated["restored"], share, at_least(0.8))
+            for name, tolerance in (("gap", 0.005), ("return", 0.002)):
+                what, paper = f"MLP {name}, balanced less original", stated[name]
+                yield claim(f"{name}-change", what, paper, _mean(change[name]), near(paper, tolerance))
+            same_sign = above(0) if stated["OLS"] > 0 else at_most(0)
+            yield claim("ols-sign", "OLS gap, balanced", stated["OLS"], _mean(ols), same_sign)
+            smaller, larger = _mean(balanced + 0.25 - self.delta), _mean(original + 0.75 - self.delta)
+            yield claim("margin-0.25", "MLP gap at delta 0.25, balanced", None, smaller, at_most(0))
+            yield claim("margin-0.75", "MLP gap at delta 0.75, original", None, larger, above(0))
 
     def tables(self, results: xr.Dataset) -> Iterable[Table]:
         means = self._values(results).mean("seed", skipna=False)
@@ -263,6 +239,7 @@ class ControllerProbesStudy(Study):
         figure = Figure((10, 6), layout="constrained")
         axes = figure.subplots(2, 2, sharex=True, sharey="row")
         places = np.arange(len(CONTROLLERS))
+        hollow: Any = {"color": "black", "fillstyle": "none", "markersize": 8, "markeredgewidth": 0.6}
         for ax, (case, noise) in zip(
             axes.flat, itertools.product(("exact S", "exact E"), NOISES), strict=True
         ):
@@ -273,14 +250,8 @@ class ControllerProbesStudy(Study):
                     places + offset, gaps.sel(cell).mean("seed"), "o", color=color, label=f"{exposure} data"
                 )
                 if self.same_protocol:
-                    style: Any = {
-                        "color": "black",
-                        "markerfacecolor": "none",
-                        "markersize": 8,
-                        "markeredgewidth": 0.6,
-                    }
                     label = "paper" if offset > 0 else None
-                    ax.plot(places + offset, REPORTED["gap"].sel(cell), "D", label=label, **style)
+                    ax.plot(places + offset, REPORTED["gap"].sel(cell), "D", label=label, **hollow)
             ax.set_xticks(places, CONTROLLERS)
             ax.set_title(f"Code made for {case[-1]}, noise {noise}")
         for ax in axes[:, 0]:

@@ -22,7 +22,11 @@ from .matched_runs import CODE, EXTREME_ALLOWANCE, Task, each_seed, require_whol
 
 FEATURES, DIM = 4, 2
 LAWS = theory.matching_complement(DIM).laws
-BUILT = {"S": np.eye(4)[:, [0, 0, 1, 1]], "E": np.eye(4)[:, [0, 1, 0, 1]], "orthogonal": np.eye(4)}
+BUILT = xr.DataArray(
+    [np.eye(FEATURES)[:, axes] for axes in ([0, 0, 1, 1], [0, 1, 0, 1], [0, 1, 2, 3])],
+    {"built": ["S", "E", "orthogonal"]},
+    ("built", *CODE),
+)
 """The paper's C_S and C_E, padded with axes that they do not use, and a code with room for every feature."""
 
 COLUMNS = {
@@ -106,7 +110,6 @@ class MatchingStudy(Study):
         task, test = Task(LAWS, self.delta, self.noise), Design(self.test_draws, stratified=True)
         test_key, built_key, learning_key = jax.random.split(jax.random.key(seed), 3)
         codes = self._fit(np.random.default_rng(seed))
-        built = xr.DataArray([*BUILT.values()], {"built": [*BUILT]}, ("built", *CODE))
         batch = Design(self.draws, stratified=True)
         schedule = Schedule(
             training=batch,
@@ -119,7 +122,7 @@ class MatchingStudy(Study):
             logit_limit=40.0,
             floor=0.05,
         )
-        built_losses = task.sampled_losses(built_key, built, test)
+        built_losses = task.sampled_losses(built_key, BUILT, test)
         return task.learn_on(learning_key, codes, xr.DataArray(0.5), schedule).assign(
             code=codes,
             losses=task.exact_losses(codes),
@@ -142,8 +145,7 @@ class MatchingStudy(Study):
 
     def _by_seed(self, results: xr.Dataset) -> xr.Dataset:
         """The columns of Table 9."""
-        merged = [theory.overlaps(BUILT["E" if exposure > 0.5 else "S"]) for exposure in self.exposures]
-        predicted = xr.DataArray(np.array(merged), dims=("exposure", "i", "j"))
+        optimal = BUILT.sel(built=xr.where(results["exposure"] > 0.5, "E", "S")).drop_vars("built")
         means = xr.Dataset(
             {
                 "sampled_gap": results["sampled_gap"],
@@ -152,7 +154,7 @@ class MatchingStudy(Study):
                 "final_return": results["return"].isel(step=-1, drop=True),
             }
         ).mean("init", skipna=False)
-        error = abs(_overlaps(results["code"]) - predicted)
+        error = abs(_overlaps(results["code"]) - _overlaps(optimal))
         return means.assign(overlap_error=error.max(["init", "i", "j"], skipna=False))
 
     def claims(self, results: xr.Dataset) -> Iterable[Claim]:
@@ -165,10 +167,9 @@ class MatchingStudy(Study):
             claim = f"{name.replace('_', '-')}/{exposure}"
             yield Claim(claim, "Table 9", COLUMNS[name], reported, measured, near(reported, tolerance))
 
-        exposure, losses = results["exposure"], results["losses"]
-        optimum = np.asarray(theory.matching_loss(exposure.values, DIM, self.noise**2))
-        excess = (1 - exposure) * losses.sel(branch="S") + exposure * losses.sel(branch="E")
-        excess -= exposure.copy(data=optimum)
+        share, losses = results["exposure"], results["losses"]
+        optimum = share.copy(data=np.asarray(theory.matching_loss(share.values, DIM, self.noise**2)))
+        excess = (1 - share) * losses.sel(branch="S") + share * losses.sel(branch="E") - optimum
         for name, source, what, reported, values in (
             ("overlap-error", "Table 9", "error of a squared overlap", 0.002418, seeds["overlap_error"]),
             ("fitting-excess", "Appendix L.1", "loss above the population optimum", 4.444e-4, excess),
@@ -176,7 +177,7 @@ class MatchingStudy(Study):
             accepts = at_most(EXTREME_ALLOWANCE * reported)
             yield Claim(name, source, f"largest {what}", reported, float(np.max(values.values)), accepts)
 
-        floor = xr.where(exposure > 0.5, 0.95, 0.05)
+        floor = xr.where(share > 0.5, 0.95, 0.05)
         settled = float((abs(results["policy"].isel(step=-1) - floor) < 0.01).mean())
         what = "share of runs that end within 0.01 of the floor on their dataset's side"
         yield Claim("settled", "Appendix L.1", what, 1.0, settled, near(1.0, 0))

@@ -12,6 +12,7 @@ import xarray as xr
 from scst_jax import theory
 from scst_jax.envs.config import ConfigError, Count, Range
 from scst_jax.reports import Picture
+from scst_jax.theory.closed_forms import GOLDEN_RATIO
 from scst_jax.theory.closed_loop import tipping_point
 
 from . import phase_figures
@@ -19,7 +20,6 @@ from .base import Preset, Study, Workspace
 from .claims import Claim, at_least, at_most, near
 
 PAIRS = ("12", "13", "23")
-GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 EXACT = 1e-9
 """The tolerance of a claim in double precision."""
 SEARCHED = 1e-6
@@ -109,10 +109,8 @@ class PhaseDiagramStudy(Study):
         times = np.linspace(0, self.horizon, 241)
 
         def follow(p: jax.Array) -> jax.Array:
-            start = jnp.stack([1 - p, p])
-            return theory.exact_flow(theory.three_feature_response, [0, self.delta], start, times).policy[
-                :, 1
-            ]
+            rewards, start = np.array([0, self.delta]), jnp.stack([1 - p, p])
+            return theory.exact_flow(theory.three_feature_response, rewards, start, times).policy[:, 1]
 
         paths = np.clip(jax.lax.map(follow, starts), 0, 1)
         return xr.Dataset(
@@ -157,18 +155,17 @@ class PhaseDiagramStudy(Study):
 
     def _widths(self) -> xr.Dataset:
         """Figure 12, for a code that is optimal at every instant."""
-        deltas, shares = np.array(self.width_deltas), np.linspace(0, 1.1, self.drawn_points)
-        penalties = np.outer(theory.critical_overlap_penalty(deltas), shares)
+        deltas, shares = jnp.array(self.width_deltas), np.linspace(0, 1.1, self.drawn_points)
+        penalties = jnp.outer(theory.critical_overlap_penalty(deltas), shares)
+
+        def has_basin(penalty: jax.Array) -> jax.Array:
+            return theory.separator(deltas, overlap_penalty=penalty) > 0
+
         widths = np.nan_to_num(theory.separator(deltas[:, None], overlap_penalty=penalties))
-        vanishes = tipping_point(
-            lambda penalty: theory.separator(deltas, overlap_penalty=penalty) > 0,
-            0.0,
-            penalties[:, -1],
-            EXACT,
-        )
+        vanishes = tipping_point(has_basin, 0.0, penalties[:, -1], EXACT)
         return xr.Dataset(
             {"width": (("width_delta", "share"), widths), "vanishes": ("width_delta", vanishes)},
-            {"width_delta": deltas, "share": shares},
+            {"width_delta": [*self.width_deltas], "share": shares},
         )
 
     def _untied(self) -> xr.Dataset:
