@@ -155,7 +155,7 @@ class PhaseDiagramStudy(Study):
 
     def _widths(self) -> xr.Dataset:
         """Figure 12, for a code that is optimal at every instant."""
-        deltas, shares = jnp.array(self.width_deltas), np.linspace(0, 1.1, self.drawn_points)
+        deltas, shares = jnp.array(self.width_deltas), jnp.linspace(0, 1.1, self.drawn_points)
         penalties = jnp.outer(theory.critical_overlap_penalty(deltas), shares)
 
         def has_basin(penalty: jax.Array) -> jax.Array:
