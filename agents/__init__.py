@@ -6,14 +6,17 @@ from .episodes import episode_returns, force
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
 from .layers import MLP, Dense, RankProjector
 from .learner import Agent, Average, Learner, Stream
+from .matching import MatchingPolicy, matching_ppo, measure_matching
 from .overlap import OverlapPenalty
 from .policies import FlaxPolicy, MLPPolicy, Policy
 from .ppo import PPO
 from .ppo_data import PPOState
 from .ppo_losses import SquaredError, Standardize
-from .probes import cross_talk
+from .probes import Interference, cross_talk, interference
+from .routing import route_probability
+from .sequential import SequentialPolicy, measure_sequential, sequential_ppo
 from .starts import StartMixture
-from .two_step import TwoStepPolicy, measure_trap, route_probability, two_step_ppo
+from .two_step import TwoStepPolicy, measure_trap, two_step_ppo
 
 __all__ = [
     "MLP",
@@ -27,16 +30,19 @@ __all__ = [
     "FlaxPolicy",
     "Freeze",
     "Gaussian",
+    "Interference",
     "Intervention",
     "Learner",
     "LossTerm",
     "MLPPolicy",
+    "MatchingPolicy",
     "OverlapPenalty",
     "PPOState",
     "Policy",
     "ProbeTask",
     "RankProjector",
     "RouteThenControl",
+    "SequentialPolicy",
     "SquaredError",
     "Standardize",
     "StartMixture",
@@ -46,8 +52,13 @@ __all__ = [
     "cross_talk",
     "episode_returns",
     "force",
+    "interference",
+    "matching_ppo",
     "measure_controllers",
+    "measure_matching",
+    "measure_sequential",
     "measure_trap",
     "route_probability",
+    "sequential_ppo",
     "two_step_ppo",
 ]

@@ -16,7 +16,7 @@ from scst_jax.envs.config import Config, ConfigError, Count
 from scst_jax.envs.spaces import Box, Discrete, Space
 
 from .distributions import Categorical, Distribution, Gaussian, RouteThenControl, as_distribution
-from .layers import ACTIVATIONS, MLP, Head, Heads, LowRank, RankProjector, expand, flatten
+from .layers import ACTIVATIONS, MLP, Head, Heads, LowRank, RankProjector, expand, flatten, tanh
 
 
 class Output(NamedTuple):
@@ -55,15 +55,22 @@ class _Compact(nn.Module):
         return self.body(*inputs)
 
 
-class LogStd(nn.Module):
-    """A free log standard deviation for each coordinate."""
+class Free(nn.Module):
+    """A learned vector that depends on no input, such as log standard deviations."""
 
     size: int
     initial: Any
+    limits: tuple[float, float] | None = None
 
     @nn.compact
     def __call__(self) -> Float[Array, " size"]:
-        return self.param("value", lambda _: jnp.full(self.size, self.initial, jnp.float32))
+        value = self.param("value", lambda _: jnp.full(self.size, self.initial, jnp.float32))
+        return value if self.limits is None else jnp.clip(value, *self.limits)
+
+
+def critic(x: Float[Array, "batch inputs"], widths: tuple[int, ...], activation: Any = tanh) -> Array:
+    """A value network of its own, with the layers `critic` and `value_head`."""
+    return Heads(name="value_head")(MLP(widths, activation, name="critic")(x), Head("value", 1))["value"]
 
 
 class Policy(Config):
@@ -192,11 +199,10 @@ class MLPPolicy(Policy):
         features: Any = MLP(self.hidden, activation, name="encoder")(x)
         if self.rank is not None:
             features = RankProjector(self.rank, name="projector")(features)
-        critic = MLP(self.hidden, activation, name="critic")(x)
-        value = Heads(name="value_head")(critic, Head("value", 1))["value"]
+        value = critic(x, self.hidden, activation)
 
         def gaussian(mean: Array) -> Gaussian:
-            return Gaussian(mean, LogStd(mean.shape[-1], self.initial_log_std, name="log_std")())
+            return Gaussian(mean, Free(mean.shape[-1], self.initial_log_std, name="log_std")())
 
         heads = Heads(name="heads")
         if isinstance(space, Discrete):

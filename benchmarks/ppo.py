@@ -23,9 +23,10 @@ SHARED_FIELDS = (
 
 def main(case: dict[str, Any]) -> dict[str, Any]:
     if case["env"] == "two-step":
-        ppo = agents.two_step_ppo(case["rank"], case["initial_route"]).replace(
-            eval_episodes=case["eval_episodes"]
-        )
+        ppo = agents.two_step_ppo(case["rank"], case["initial_route"])
+        ppo = ppo.replace(eval_episodes=case["eval_episodes"])
+    elif case["env"] == "sequential":
+        ppo = agents.sequential_ppo(case["rank"])
     else:
         network = agents.MLPPolicy(case["hidden"])
         ppo = agents.PPO(

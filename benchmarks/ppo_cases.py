@@ -60,9 +60,23 @@ def _two_step(rank: int) -> Case:
     )
 
 
+def _sequential(rank: int) -> Case:
+    # At full rank there is no projector. A narrow one is a thin product, and so is the layer after it.
+    actor = 8 * 64 + min(64, 2 * rank) * 64 + 9 * 64 + 64 * 64 + 64 * 5
+    return Case(
+        f"the sequential protocol at rank {rank}",
+        {"env": "sequential", "rank": rank, "seeds": 2, "steps": 4_194_304},
+        (OURS,),
+        _steps,
+        flops=_ppo_flops(actor + 17 * 64 + 64 * 64 + 64, epochs=4),
+    )
+
+
 CASES = {
     "two-step-rank2": _two_step(2),
     "two-step-rank64": _two_step(64),
+    "sequential-rank2": _sequential(2),
+    "sequential-rank64": _sequential(64),
     "cartpole-16": _gymnax("PPO on CartPole, 16 seeds", 4, 2, SB3, short=True),
     "cartpole-100": _gymnax("PPO on CartPole, 100 seeds", 4, 2, seeds=100),
     "pendulum": _gymnax(

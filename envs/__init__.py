@@ -5,16 +5,19 @@ from .batch import AutoReset
 from .checks import check
 from .gymnax_adapter import from_gymnax
 from .registry import make
+from .sequential import Sequential
 from .spaces import Box, Discrete, RouteAction, RouteControl
-from .two_step import TwoStep
+from .two_step import Matching, TwoStep
 
 __all__ = [
     "AutoReset",
     "Box",
     "Discrete",
     "Env",
+    "Matching",
     "RouteAction",
     "RouteControl",
+    "Sequential",
     "Step",
     "TwoStep",
     "check",

@@ -5,9 +5,10 @@ from typing import Any
 from .base import Env
 from .config import ConfigError, override, unknown
 from .gymnax_adapter import from_gymnax, gymnax_names, make_gymnax
-from .two_step import TwoStep
+from .sequential import Sequential
+from .two_step import Matching, TwoStep
 
-NATIVE: dict[str, type[Env]] = {"two-step": TwoStep}
+NATIVE: dict[str, type[Env]] = {"two-step": TwoStep, "matching": Matching, "sequential": Sequential}
 
 
 def make(name: str, **settings: Any) -> Env:

@@ -1,70 +1,100 @@
-"""The two-step task of the traps paper (Section 2 and Appendix J): choose a branch, then reconstruct."""
+"""The traps paper's two-step tasks (Section 2, Appendices J and O): choose a branch, then reconstruct."""
 
-from typing import NamedTuple
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .base import Env, Step
-from .config import NonNegative
-from .randomness import normal
+from .config import ConfigError, NonNegative, Range
+from .features import ROOT, E, Features, Problem, three_features
 from .spaces import RouteAction, RouteControl
 
-S, E = 0, 1
-FEATURES, SENSES = 3, 8
 
+class BranchTask(Env):
+    """Route to S or E, then output the values of the active features.
 
-class TwoStepState(NamedTuple):
-    branch: Int[Array, ""]
-    """S or E at the control step, and -1 at the root."""
-    active: Bool[Array, " features"]
-    target: Float[Array, " features"]
-    """The values Z of the active features, and zero for the other."""
-
-
-class TwoStep(Env):
-    """Route to S or E, then output the values of two active features from noisy senses.
-
-    S activates features {1, 3} or {2, 3}, and E activates {1, 3} or {1, 2}, each with probability 1/2.
     The reward is the branch's base reward less the squared error on the active features.
     """
 
-    delta: float = 0.15
-    """The base reward of E. That of S is zero."""
-    noise: NonNegative = 0.3
-    """The standard deviation of the noise on the three feature inputs (sigma)."""
-
-    action_space = RouteControl(routes=2, controls=FEATURES)
     horizon = 2
 
-    def reset(self, key: PRNGKeyArray) -> tuple[TwoStepState, dict[str, Array]]:
-        state = TwoStepState(jnp.int32(-1), jnp.zeros(FEATURES, bool), jnp.zeros(FEATURES, jnp.float32))
-        return state, _observe(state, jnp.zeros(SENSES, jnp.float32))
+    @property
+    def senses(self) -> Features:
+        raise NotImplementedError
 
-    def step(self, key: PRNGKeyArray, state: TwoStepState, action: RouteAction) -> Step:
-        routing = state.branch < 0
-        error = jnp.sum(jnp.where(state.active, action.control - state.target, 0) ** 2)
-        reward = jnp.where(state.branch == E, self.delta, 0) - error
-        entered, senses = self._enter(key, action.route, routing)
-        return Step(entered, _observe(entered, senses), reward, ~routing, jnp.bool(False))
+    @property
+    def bonus(self) -> float:
+        """The base reward of E. That of S is zero."""
+        raise NotImplementedError
 
-    def _enter(
-        self, key: PRNGKeyArray, branch: Int[Array, ""], routing: Bool[Array, ""]
-    ) -> tuple[TwoStepState, Float[Array, " senses"]]:
-        """Draw the control problem behind a branch: three noisy feature inputs, then five of pure noise."""
-        drawn = normal(key, SENSES + FEATURES + 1, wanted=routing)
-        noise, values, shared_pair = drawn[:SENSES], drawn[SENSES:-1], drawn[-1] < 0
-        silent = jnp.where(shared_pair, 1, jnp.where(branch == E, 2, 0))
-        active = jnp.arange(FEATURES) != silent
-        target = jnp.where(active, values, 0)
-        senses = jnp.concatenate([target + self.noise * noise[:FEATURES], noise[FEATURES:]])
-        return TwoStepState(branch, active, target), senses
+    @property
+    def action_space(self) -> RouteControl:
+        return RouteControl(routes=2, controls=self.senses.size)
 
-    def info(self, state: TwoStepState) -> dict[str, Array]:
+    def reset(self, key: PRNGKeyArray) -> tuple[Problem, dict[str, Array]]:
+        state, senses = self.senses.blank()
+        return state, self.observe(state, senses)
+
+    def step(self, key: PRNGKeyArray, state: Problem, action: RouteAction) -> Step:
+        routing = state.branch == ROOT
+        reward = jnp.where(state.branch == E, self.bonus, 0) - state.error(action.control)
+        entered, senses = self.senses.pose(key, action.route, wanted=routing)
+        return Step(entered, self.observe(entered, senses), reward, ~routing, jnp.bool(False))
+
+    def observe(self, state: Problem, senses: Float[Array, " senses"]) -> dict[str, Array]:
+        context = jax.nn.one_hot(state.branch, 2, dtype=jnp.float32)
+        return {"senses": senses, "context": context, "routing": state.branch == ROOT}
+
+    def info(self, state: Problem) -> dict[str, Array]:
         return state._asdict()
 
 
-def _observe(state: TwoStepState, senses: Float[Array, " senses"]) -> dict[str, Array]:
-    context = jax.nn.one_hot(state.branch, 2, dtype=jnp.float32)
-    return {"senses": senses, "context": context, "routing": state.branch < 0}
+class TwoStep(BranchTask):
+    """Three features. S activates {1, 3} or {2, 3}, and E activates {1, 3} or {1, 2}."""
+
+    delta: float = 0.15
+    """The base reward of E."""
+    noise: NonNegative = 0.3
+    """The standard deviation of the noise on the feature inputs (sigma)."""
+
+    @property
+    def senses(self) -> Features:
+        return three_features(self.noise)
+
+    @property
+    def bonus(self) -> float:
+        return self.delta
+
+
+class Matching(BranchTask):
+    """Features on a cycle. S activates any pair but {1, 2}, {3, 4}, ..., and E any but {2, 3}, ..., {n, 1}.
+
+    Every feature is equally frequent on both branches, so the branches differ only in co-activation.
+    """
+
+    features: Annotated[int, Range(4, 4_096)] = 16
+    delta: float | None = None
+    """The base reward of E. The default is 1 / (features - 2)."""
+    noise: NonNegative = 0.3
+
+    def validate(self) -> None:
+        if self.features % 2:
+            raise ConfigError(f"env.features is {self.features}, but a perfect matching needs an even count.")
+
+    @property
+    def senses(self) -> Features:
+        return Features(self.features, self.features // 2, self.noise, self._pair, draws=2)
+
+    @property
+    def bonus(self) -> float:
+        return 1 / (self.features - 2) if self.delta is None else self.delta
+
+    def _pair(self, branch: Int[Array, ""], draws: Float[Array, " 2"]) -> Bool[Array, " features"]:
+        count = self.features
+        choices = jnp.array([count, count - 2], jnp.int32)
+        first, skip = jnp.minimum((jax.scipy.special.ndtr(draws) * choices).astype(jnp.int32), choices - 1)
+        second = first // 2 * 2 + 2 + skip  # Any feature past the first one's own couple.
+        places = jnp.arange(count)  # E's couples are S's, turned by one place.
+        return (places == (first + branch) % count) | (places == (second + branch) % count)

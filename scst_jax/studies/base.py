@@ -1,5 +1,6 @@
 """The study contract, and the workspace in which a study trains."""
 
+import operator
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import xarray as xr
 
 from scst_jax.agents.learner import Learner
-from scst_jax.envs.config import Config, fields, override, unknown
+from scst_jax.envs.config import Config, ConfigError, fields, override, unknown
 from scst_jax.reports import Picture, Table
 from scst_jax.runner import directory, hosts
 from scst_jax.runner.descriptions import describe
@@ -60,7 +61,15 @@ class Study(Config):
     presets: ClassVar[dict[str, Preset]]
     """`smoke` takes seconds, `quick` takes minutes, and `paper` is the full protocol."""
     sample_sizes: ClassVar[tuple[str, ...]] = ("seeds",)
-    """Fields that change only the precision of the results, and leave them comparable with the source's."""
+    """Fields that change only how many seeds or conditions are run, and leave the results comparable."""
+    swept: ClassVar[dict[str, str]] = {}
+    """Paths that the study sets itself, each with what to do instead of changing it."""
+
+    def validate(self) -> None:
+        for path, advice in self.swept.items():
+            value, default = map(operator.attrgetter(path), (self, type(self)()))
+            if value != default:
+                raise ConfigError(f"{path} is {value}, but the study sets it. {advice}.")
 
     @classmethod
     def preset(cls, name: str) -> Self:

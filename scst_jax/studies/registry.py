@@ -15,6 +15,8 @@ STUDIES = {
     "matching": "matching:MatchingStudy",
     "dimensions": "dimensions:DimensionsStudy",
     "controller-probes": "controller_probes:ControllerProbesStudy",
+    "sequential": "sequential:SequentialStudy",
+    "high-dimensional": "high_dimensional:HighDimensionalStudy",
 }
 
 

@@ -85,7 +85,7 @@ def _finish(study: Study, path: Path, config: dict[str, Any], execution: dict[st
     if describe(study) == describe(type(study)()):
         scale = "This is the source's full protocol."
     elif study.same_protocol:
-        scale = "This is the source's protocol with another sample size."
+        scale = "This is the source's protocol with another number of seeds or conditions."
     else:
         scale = "This protocol is reduced or changed, so its results cannot be compared with the source's."
     lead = [study.about, f"Preset {config['preset']}, on {config['environment']['device']}. {scale}"]

@@ -61,14 +61,15 @@ class TwoStepStudy(Study):
         "paper": Preset({}, "6 min"),
     }
     sample_sizes = ("seeds", "comparator_seeds")
+    swept: ClassVar = {
+        "ppo.network.rank": "Use ranks",
+        "ppo.network.initial_route": "Use low_start and high_start",
+    }
 
     def validate(self) -> None:
+        super().validate()
         if not self.ranks or len(set(self.ranks)) < len(self.ranks):
             raise ConfigError(f"ranks is {self.ranks}, but must hold one or more different ranks.")
-        for field, instead in (("rank", "ranks"), ("initial_route", "low_start and high_start")):
-            if getattr(self.ppo.network, field) != getattr(two_step_ppo().network, field):
-                value = getattr(self.ppo.network, field)
-                raise ConfigError(f"ppo.network.{field} is {value}, but the study sets it. Use {instead}.")
         for rank in self.ranks:
             for start in (self.low_start, self.high_start):
                 validate(override(self.ppo, {"network.rank": rank, "network.initial_route": start}))

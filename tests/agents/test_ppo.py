@@ -142,7 +142,7 @@ def test_evaluating_more_often_changes_no_training():
         ({"optimizer": optax.adam(0.1), "learning_rate": 0.2}, "has its own rate"),
         ({"learning_rate_scales": {"encodr": 0.5}}, "Unknown layer 'encodr'"),
         ({"network": agents.MLPPolicy((8,), rank=9)}, "rank is 9"),
-        ({"network": agents.TwoStepPolicy()}, "two-step task alone"),
+        ({"network": agents.TwoStepPolicy()}, "two-step tasks alone"),
     ],
 )
 def test_a_misfit_is_explained_before_compilation(fields, message, compilations):

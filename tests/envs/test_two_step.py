@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from scst_jax import envs
-from scst_jax.envs.two_step import E, S
+from scst_jax.envs.features import E, S
 
 EPISODES = 40_000
 ENV = envs.TwoStep(delta=0.2, noise=0.4)
@@ -28,7 +28,7 @@ def test_a_branch_activates_its_own_pairs(branch, shares):
     variances = [*(np.array(shares) + 0.4**2), 1, 1, 1, 1, 1]
     np.testing.assert_allclose(np.cov(entered.observation["senses"].T), np.diag(variances), atol=0.04)
     assert root["routing"].all()
-    assert not (root["senses"].any() or entered.reward.any() or entered.terminated.any())
+    assert not any(x.any() for x in (root["senses"], entered.reward, entered.terminated))
     assert last.terminated.all()
 
 
