@@ -28,14 +28,15 @@ from .ppo_data import Minibatch, PPOState, Trajectory
 from .ppo_losses import SquaredError, Standardize, clipped_surrogate
 from .returns import generalized_advantages
 
-DEFAULT_RATE = 3e-4
+DEFAULT_RATE = 1e-3
 
 
 class PPO(Agent):
     """PPO for discrete, continuous and route-then-control actions.
 
     The losses, the network and their coefficients default to Stable-Baselines3's. The batch defaults to its
-    2,048 steps too, but from 16 environments and in 4 epochs of 4 minibatches.
+    2,048 steps too, but from 16 environments and in 4 epochs of 4 minibatches. That is a twentieth as many
+    optimiser steps, so the learning rate is higher than its 3e-4.
     """
 
     network: Policy = MLPPolicy()

@@ -61,6 +61,7 @@ def sequential_ppo(rank: int = 2, initial_advance: float = 0.1) -> PPO:
         num_envs=128,
         rollout_steps=128,
         minibatches=16,
+        learning_rate=3e-4,
         value_coef=0.25,
         entropy_coef=0.001,
         advantages=Standardize("rollout"),

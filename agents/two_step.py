@@ -45,6 +45,7 @@ def two_step_ppo(rank: int = 2, initial_route: float = 0.05) -> PPO:
         num_envs=2048,
         rollout_steps=2,
         sequence_length=2,
+        learning_rate=3e-4,
         learning_rate_scales={"route": 0.3},
         # The paper's loss sums over the two steps, where ours averages. Halving a gradient changes nothing
         # in Adam if its epsilon, 1e-8, is halved too.

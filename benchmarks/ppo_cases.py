@@ -14,7 +14,7 @@ CARTPOLE = {
     "rollout_steps": 128,
     "epochs": 4,
     "minibatches": 4,
-    "learning_rate": 3e-4,
+    "learning_rate": 1e-3,
     "discount": 0.99,
     "eval_episodes": 16,
 }
@@ -89,7 +89,6 @@ CASES = {
         rollout_steps=100,
         epochs=10,
         minibatches=25,
-        learning_rate=1e-3,
         discount=0.9,
     ),
     "acrobot": _gymnax(
@@ -102,6 +101,7 @@ CASES = {
         hidden=[256, 256],
         num_envs=64,
         rollout_steps=64,
+        learning_rate=3e-4,
     ),
     "breakout": _gymnax(
         "PPO on MinAtar Breakout: 400 inputs, minibatches of 256",
@@ -114,6 +114,5 @@ CASES = {
         rollout_steps=32,
         epochs=2,
         minibatches=8,
-        learning_rate=1e-3,
     ),
 }
