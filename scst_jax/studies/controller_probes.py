@@ -99,7 +99,7 @@ class ControllerProbesStudy(Study):
             {"seeds": 1, "steps": 8, "test_samples": 256}
             | {"probe.width": 8, "probe.batch_size": 32, "probe.minibatches": 4, "probe.final_from": 6}
             | {"probe.samples": 256, "probe.validation_samples": 256},
-            "15 s, nearly all compilation",
+            "10 s, nearly all compilation",
         ),
         "quick": Preset(
             {"seeds": 4, "steps": 4_096, "probe.batch_size": 256, "probe.final_from": 3_072}, "1 min"

@@ -86,8 +86,8 @@ class MatchingStudy(Study):
             {"seeds": 2, "initializations": 1, "fitting_steps": 20, "test_draws": 100, "steps": 40},
             "6 s, nearly all compilation",
         ),
-        "quick": Preset({}, "8 s"),
-        "paper": Preset({}, "8 s"),
+        "quick": Preset({}, "7 s"),
+        "paper": Preset({}, "7 s"),
     }
 
     def validate(self) -> None:

@@ -57,8 +57,8 @@ class PhaseDiagramStudy(Study):
     )
     presets: ClassVar = {
         "smoke": Preset({"points": 5, "drawn_points": 21}, "10 s, nearly all compilation"),
-        "quick": Preset({}, "10 s"),
-        "paper": Preset({}, "10 s"),
+        "quick": Preset({}, "11 s"),
+        "paper": Preset({}, "11 s"),
     }
     sample_sizes = ("points", "drawn_points")
 
