@@ -102,9 +102,9 @@ class ControllerProbesStudy(Study):
             "10 s, nearly all compilation",
         ),
         "quick": Preset(
-            {"seeds": 4, "steps": 4_096, "probe.batch_size": 256, "probe.final_from": 3_072}, "1 min"
+            {"seeds": 4, "steps": 4_096, "probe.batch_size": 256, "probe.final_from": 3_072}, "20 s"
         ),
-        "paper": Preset({}, "30 min"),
+        "paper": Preset({}, "10 min"),
     }
 
     def validate(self) -> None:
@@ -243,7 +243,8 @@ class ControllerProbesStudy(Study):
         for ax, (case, noise) in zip(
             axes.flat, itertools.product(("exact S", "exact E"), NOISES), strict=True
         ):
-            ax.axhline(0 if case == "exact S" else 1, color="0.75", linewidth=0.8)
+            if case == "exact S":
+                ax.axhline(0, color="0.75", linewidth=0.8)
             for exposure, color, offset in zip(EXPOSURES, plots.COLORS, (-0.12, 0.12), strict=False):
                 cell = {"case": case, "noise": noise, "exposure": exposure}
                 ax.plot(

@@ -167,7 +167,7 @@ class DimensionsStudy(Study):
             plots.curves(runs["gap"], bottom, legend=False).set(ylabel="")
             bottom.axhline(0, color="0.75", linewidth=0.8)
             # The policies part early and then stay put, and this scale shows both.
-            bottom.set_xscale("symlog", linthresh=self.record_every, linscale=0.3)
+            bottom.set_xscale("symlog", linthresh=self.record_every, linscale=0.7)
             bottom.set_xlim(0, self.steps)
             bottom.xaxis.set_major_formatter("{x:.0f}")
         axes[0, 0].set_ylabel("p(E)")
