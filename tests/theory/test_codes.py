@@ -81,6 +81,7 @@ def test_an_unfinished_descent_is_not_a_solution():
     assert np.isnan(fit.code).all()
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.slow), np.float64])
 def test_envelope_and_implicit_derivatives_match_the_closed_form(dtype, tolerance):
     def adapted(p):
         return theory.optimal_return(LAWS.astype(dtype), np.array([0, 0.5], dtype), jnp.stack([1 - p, p]), 2)

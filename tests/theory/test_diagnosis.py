@@ -40,6 +40,7 @@ def test_proposition_13_lifts_the_replay_threshold():
     assert result.replay_fraction[0] == pytest.approx(2 * 0.435663476749498, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_remedies_of_an_irregular_task_are_where_scipys_best_code_changes_sides(rng, local_optima):
     jitter = np.triu(rng.uniform(0.8, 1.2, (2, 4, 4)), 1)
     laws = theory.with_full_support(theory.construct_trap(4, 3).laws, 0.1) * (jitter + jitter.swapaxes(1, 2))

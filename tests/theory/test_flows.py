@@ -99,9 +99,8 @@ def test_failed_lanes_leave_the_others_and_a_shared_gradient_intact():
         np.testing.assert_allclose(4 * mixed, alike)
 
 
-@pytest.mark.parametrize(
-    "transform", [lambda f: f, pytest.param(jax.grad, marks=pytest.mark.slow)], ids=["value", "gradient"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
 def test_refitting_any_law_matches_the_closed_form(transform):
     solve, interventions = transform(final_p), Interventions(overlap_penalty=1.5)
     numerical = solve(0.3, 0.33, interventions, theory.code_response(LAWS, 2, starts=2))
@@ -142,6 +141,7 @@ def test_corollary_7_bounds_the_odds():
     assert (odds[1:] < 49 * np.exp(-theory.replay_margin(losses, rewards, 0.2) * TIMES[1:])).all()
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.slow), np.float64])
 def test_equation_25_matches_scipy_in_angles_and_in_codes(dtype):
     # A common rotation is free, so the gradient flow of a code is preconditioned in the relative angles.
     metric = np.array([[2.0, 1], [1, 2]])

@@ -52,6 +52,7 @@ def test_proposition_20_large_noise_has_one_separator_and_recovers_the_tied_curv
     np.testing.assert_allclose(curve(1e5) * 1e10, theory.order_parameter(GRID), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(slope):
     point, direction = np.array([0.48, 0.3]), np.array([1, 0.5])
 
