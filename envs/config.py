@@ -225,7 +225,9 @@ def _describe(hint: Any) -> str:
 # Pytree registration
 
 
-_is_coefficient = functools.cache(lambda cls, name: _holds_coefficients(_hints(cls)[name]))
+_is_coefficient: Callable[[type, str], bool] = functools.cache(
+    lambda cls, name: _holds_coefficients(_hints(cls)[name])
+)
 
 
 def _is_dynamic(config: Config, name: str, value: Any) -> bool:

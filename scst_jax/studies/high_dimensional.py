@@ -163,7 +163,7 @@ class HighDimensionalStudy(Study):
                 (condition[f"{name}_s"] + condition[f"{name}_e"]) / 2
                 for name in ("partner_response", "own_gain")
             ]
-            means = [f"{float(values.mean()):.4f}" for values in (*map(condition.get, TOLERANCES), *probes)]
+            means = [f"{float(values.mean()):.4f}" for values in [condition[q] for q in TOLERANCES] + probes]
             for index, value in enumerate(REPORTED.get(labels, ())):
                 means[index] += f" ({value})"
             rows.append([*map(str, labels), *means, str(int((condition["gap"] < 0).sum()))])

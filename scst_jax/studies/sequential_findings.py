@@ -130,7 +130,7 @@ def _fork_claims(cells: xr.Dataset) -> Iterator[Claim]:
         effect("return", "wide"),
     )
     harm = effect("joint_harm", "narrow")
-    for name, source, what, value, differences, tolerance in (
+    for name, source, what, value, differences, kind in (
         ("gain/narrow", "Table 3", "uniform less Hub starts", 0.766, narrow, "narrow"),
         ("gain/frozen", "Table 3", "the same with the encoder frozen", 1.392, frozen, "narrow"),
         ("gain/wide", "Table 3", "the same at the wide rank", 0.004, wide, "wide"),
@@ -145,7 +145,7 @@ def _fork_claims(cells: xr.Dataset) -> Iterator[Claim]:
         ("interaction/rank", "Appendix M.4", "narrow less wide gain", 0.762, narrow - wide, "narrow"),
         ("change/joint_harm", "Appendix M.4", "uniform less Hub starts", -0.220, harm, "joint_harm"),
     ):
-        yield Claim(name, source, what, value, _mean(differences), near(value, TOLERANCES[tolerance]))
+        yield Claim(name, source, what, value, _mean(differences), near(value, TOLERANCES[kind]))
     for name, differences in {
         "return": narrow,
         "return-frozen": frozen,
