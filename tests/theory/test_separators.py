@@ -193,7 +193,7 @@ def test_each_solver_has_a_gradient_that_failed_lanes_leave_intact(solver, slope
 
     value, gradient = jax.jit(jax.value_and_grad(total))(dtype(0.1), np.array([0.3, np.nan, np.inf], dtype))
     assert value.dtype == dtype
-    assert value == pytest.approx(solver(0.3, 0.1), abs=1e-5)
+    assert value == pytest.approx(float(solver(0.3, 0.1)), abs=1e-5)
     assert gradient == pytest.approx(slope(lambda x: solver(0.3, x), 0.1), abs=1e-4)
 
 
