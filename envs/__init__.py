@@ -3,6 +3,7 @@
 from .base import Env, Step
 from .batch import AutoReset
 from .checks import check
+from .doorkey import DoorKey
 from .gymnax_adapter import from_gymnax
 from .registry import make
 from .sequential import Sequential
@@ -13,6 +14,7 @@ __all__ = [
     "AutoReset",
     "Box",
     "Discrete",
+    "DoorKey",
     "Env",
     "Matching",
     "RouteAction",

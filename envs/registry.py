@@ -4,11 +4,17 @@ from typing import Any
 
 from .base import Env
 from .config import ConfigError, override, unknown
+from .doorkey import DoorKey
 from .gymnax_adapter import from_gymnax, gymnax_names, make_gymnax
 from .sequential import Sequential
 from .two_step import Matching, TwoStep
 
-NATIVE: dict[str, type[Env]] = {"two-step": TwoStep, "matching": Matching, "sequential": Sequential}
+NATIVE: dict[str, type[Env]] = {
+    "two-step": TwoStep,
+    "matching": Matching,
+    "sequential": Sequential,
+    "doorkey": DoorKey,
+}
 
 
 def make(name: str, **settings: Any) -> Env:
