@@ -1,13 +1,17 @@
 """Pure learners, their networks and losses, and interventions on them."""
 
+from .cnn_policy import CNNPolicy
 from .controller_probe import ControllerProbe, ProbeTask, measure_controllers
+from .convolutions import Conv, flatten_images
 from .distributions import Categorical, Gaussian, RouteThenControl
+from .doorkey import doorkey_outcomes, doorkey_ppo, doorkey_probes
 from .episodes import episode_returns, force
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
 from .layers import MLP, Dense, RankProjector
 from .learner import Agent, Average, Learner, Stream
 from .matching import MatchingPolicy, matching_ppo, measure_matching
 from .overlap import OverlapPenalty
+from .pfo import PFO
 from .policies import FlaxPolicy, MLPPolicy, Policy
 from .ppo import PPO
 from .ppo_data import PPOState
@@ -20,12 +24,15 @@ from .two_step import TwoStepPolicy, measure_trap, two_step_ppo
 
 __all__ = [
     "MLP",
+    "PFO",
     "PPO",
     "Agent",
     "Average",
     "Batch",
+    "CNNPolicy",
     "Categorical",
     "ControllerProbe",
+    "Conv",
     "Dense",
     "FlaxPolicy",
     "Freeze",
@@ -50,7 +57,11 @@ __all__ = [
     "TwoStepPolicy",
     "VisitationFloor",
     "cross_talk",
+    "doorkey_outcomes",
+    "doorkey_ppo",
+    "doorkey_probes",
     "episode_returns",
+    "flatten_images",
     "force",
     "interference",
     "matching_ppo",
