@@ -17,6 +17,7 @@ STUDIES = {
     "controller-probes": "controller_probes:ControllerProbesStudy",
     "sequential": "sequential:SequentialStudy",
     "high-dimensional": "high_dimensional:HighDimensionalStudy",
+    "doorkey": "doorkey:DoorKeyStudy",
 }
 
 
