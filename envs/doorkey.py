@@ -53,11 +53,11 @@ class DoorKey(Env):
     def _layout(self, key: PRNGKeyArray) -> Board:
         """The agent and the key are on different cells of the western room."""
         door_key, rest_key = jax.random.split(key)
-        door_x, door_y = jax.random.randint(door_key, 2, jnp.array([2, 1]), self.size - 2, jnp.int32)
+        door_x, door_y = jax.random.randint(door_key, (2,), jnp.array([2, 1]), self.size - 2, jnp.int32)
         height = self.size - 2
         cells = (door_x - 1) * height
         agent, other, direction = jax.random.randint(
-            rest_key, 3, 0, jnp.array([cells, cells - 1, 4]), jnp.int32
+            rest_key, (3,), 0, jnp.array([cells, cells - 1, 4]), jnp.int32
         )
         (x, y), (key_x, key_y) = (divmod(cell, height) for cell in (agent, other + (other >= agent)))
         return Board(door_x, door_y, jnp.int32(LOCKED), key_x + 1, key_y + 1, x + 1, y + 1, direction)

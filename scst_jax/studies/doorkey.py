@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
@@ -18,7 +19,7 @@ from scst_jax.runner.run import Run
 from . import doorkey_claims, doorkey_report
 from .base import Preset, Study, Workspace
 from .claims import Claim
-from .doorkey_claims import PARENT
+from .doorkey_claims import FORKED, PARENT
 
 CONDITIONS: dict[str, dict[str, Any]] = {
     **{f"5x5-rank{rank}": {"env.size": 5, "network.rank": rank} for rank in (16, 128)},
@@ -29,7 +30,6 @@ CONDITIONS: dict[str, dict[str, Any]] = {
     },
     "rank16-pfo": {"network.rank": 16, "interventions": (PFO(1.0),)},
 }
-FORKED = ("rank16-entropy", "rank128-entropy")
 EVALUATION_SEED = 2_000_000
 """Every final evaluation meets the same layouts and action noise, whatever its training seed."""
 
@@ -100,7 +100,8 @@ class DoorKeyStudy(Study):
 
     @property
     def arms(self) -> dict[str, dict[str, Any]]:
-        starts = {"native": []} | {name: [StartMixture(name, self.share)] for name in self.exposures}
+        starts: dict[str, list[StartMixture]] = {"native": []}
+        starts |= {name: [StartMixture(name, self.share)] for name in self.exposures}
         held = {"trainable": [], "frozen": [Freeze("encoder")]}
         return {
             f"{encoder}-{exposure}": {"interventions": [*held[encoder], *mixture], "eval_episodes": 64}
@@ -142,6 +143,4 @@ class DoorKeyStudy(Study):
 
 def _measure(ppo: PPO, state: PPOState, _: PRNGKeyArray, episodes: int) -> dict[str, Array]:
     outcomes = doorkey_outcomes(ppo, state, jax.random.key(EVALUATION_SEED), episodes)
-    return (
-        outcomes | doorkey_probes(ppo, state) | {"parameters": jax.numpy.int32(optax.tree.size(state.params))}
-    )
+    return outcomes | doorkey_probes(ppo, state) | {"parameters": jnp.int32(optax.tree.size(state.params))}

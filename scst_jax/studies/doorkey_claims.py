@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,7 +14,8 @@ from .claims import Claim, above, at_most, near
 
 PARENT = "parent"
 """The arm that holds a condition's results before any fork."""
-ENCODERS, EXPOSURES = ("trainable", "frozen"), ("native", "stage", "factor")
+FORKED = ("rank16-entropy", "rank128-entropy")
+EXPOSURES = ("native", "stage", "factor")
 
 # Tables 15 to 18: each seed's success in percent, and the mean return.
 ENDPOINTS: dict[tuple[str, str], tuple[Sequence[float], float]] = {
@@ -98,7 +100,7 @@ def delivered(runs: xr.Dataset) -> dict[str, xr.DataArray]:
 
 def endings(runs: xr.Dataset) -> dict[str, xr.DataArray]:
     """The share of evaluation episodes that end at each stage."""
-    passed = [1, runs["pickup"], runs["opening"], runs["success"], 0]
+    passed: list[Any] = [1, runs["pickup"], runs["opening"], runs["success"], 0]
     return {name: a - b for name, (a, b) in zip(ENDINGS, itertools.pairwise(passed), strict=True)}
 
 
