@@ -1,5 +1,5 @@
 """Every benchmark case, by name."""
 
-from . import ppo_cases, solver_cases, study_cases
+from . import doorkey_cases, ppo_cases, solver_cases, study_cases
 
-CASES = ppo_cases.CASES | solver_cases.CASES | study_cases.CASES
+CASES = ppo_cases.CASES | doorkey_cases.CASES | solver_cases.CASES | study_cases.CASES

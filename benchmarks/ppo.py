@@ -27,6 +27,8 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
         ppo = ppo.replace(eval_episodes=case["eval_episodes"])
     elif case["env"] == "sequential":
         ppo = agents.sequential_ppo(case["rank"])
+    elif case["env"] == "doorkey":
+        ppo = agents.doorkey_ppo(case["size"], case["rank"], case["entropy_coef"])
     else:
         network = agents.MLPPolicy(case["hidden"])
         ppo = agents.PPO(

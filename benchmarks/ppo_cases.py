@@ -24,11 +24,11 @@ REJAX_SHARDED = Contender("rejax sharded", "peers/rejax_ppo.py", {"sharded": Tru
 SB3 = Contender("SB3, one seed", "peers/sb3_ppo.py", {"seeds": 1}, one_core=True)
 
 
-def _steps(settings: Settings) -> float:
+def total_steps(settings: Settings) -> float:
     return settings["seeds"] * settings["steps"]
 
 
-def _ppo_flops(weights: int, epochs: int) -> int:
+def ppo_flops(weights: int, epochs: int) -> int:
     """For each sample: one forward pass to act, then a forward and two backward products in each epoch."""
     return 2 * weights * (1 + 3 * epochs)
 
@@ -41,7 +41,7 @@ def _gymnax(
     weights = sum(a * b for widths in layers for a, b in itertools.pairwise(widths))
     contenders = (OURS, REJAX, REJAX_SHARDED, *peers)
     return Case(
-        about, settings, contenders, _steps, flops=_ppo_flops(weights, settings["epochs"]), short=short
+        about, settings, contenders, total_steps, flops=ppo_flops(weights, settings["epochs"]), short=short
     )
 
 
@@ -54,8 +54,8 @@ def _two_step(rank: int) -> Case:
         f"the two-step protocol at rank {rank}",
         settings | {"eval_episodes": 20_000},
         (OURS._replace(one_core=True), torch),
-        _steps,
-        flops=_ppo_flops(weights, epochs=4) / 2,
+        total_steps,
+        flops=ppo_flops(weights, epochs=4) / 2,
         short=rank == 2,
     )
 
@@ -67,8 +67,8 @@ def _sequential(rank: int) -> Case:
         f"the sequential protocol at rank {rank}",
         {"env": "sequential", "rank": rank, "seeds": 2, "steps": 4_194_304},
         (OURS,),
-        _steps,
-        flops=_ppo_flops(actor + 17 * 64 + 64 * 64 + 64, epochs=4),
+        total_steps,
+        flops=ppo_flops(actor + 17 * 64 + 64 * 64 + 64, epochs=4),
     )
 
 
