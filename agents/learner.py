@@ -1,7 +1,7 @@
 """The learner contract, and the random streams that every learner draws from."""
 
 import enum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
@@ -62,8 +62,8 @@ class Learner(Config):
     def evaluate(self, state: Any, key: PRNGKeyArray) -> dict[str, Float[Array, ""]]:
         raise NotImplementedError
 
-    def adopt(self, state: Any, iteration: Int[Array, ""]) -> Any:
-        """Take over the state of a parent whose config may differ, at the start of a fork."""
+    def adopt(self, state: Any, iteration: Int[Array, ""], parent: Self) -> Any:
+        """Take over the state of `parent`, whose config may differ, at the start of a fork."""
         return state
 
 

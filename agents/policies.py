@@ -85,6 +85,11 @@ class Policy(Config):
         """Whether values are cheaper in one batch after the rollout than step by step beside the actions."""
         return False
 
+    @property
+    def episode_length(self) -> int | None:
+        """Set if `unroll` takes windows of this length to be whole episodes from the native start."""
+        return None
+
     def validate_for(self, env: Env) -> None:
         """Raise `ConfigError` if the policy cannot serve this environment."""
 

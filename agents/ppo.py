@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -22,6 +22,7 @@ from .interventions import Batch, Intervention, Schedule
 from .learner import Actions, Agent, Average, Metrics, Stream
 from .minibatches import shuffles, take
 from .normalizer import Normalizer
+from .optimizer_states import hold, inherit
 from .parameters import graft, map_named, signature
 from .policies import FlaxPolicy, MLPPolicy, Output, Policy, merge_leading, repeat
 from .ppo_data import Minibatch, PPOState, Trajectory
@@ -91,6 +92,12 @@ class PPO(Agent):
             )
         if self.network.recurrent and self.sequence_length == 1 < self.rollout_steps:
             raise ConfigError("The network has memory, which it cannot learn to use with sequence_length=1.")
+        moves_starts = any(type(each).starts is not Intervention.starts for each in self.interventions)
+        if moves_starts and self.sequence_length == self.network.episode_length:
+            raise ConfigError(
+                f"With sequence_length={self.sequence_length}, {type(self.network).__name__} takes a "
+                "window to be an episode, but an intervention changes the starts. Set sequence_length=1."
+            )
         if isinstance(self.optimizer, optax.GradientTransformation) and self.learning_rate != DEFAULT_RATE:
             raise ConfigError(
                 f"learning_rate is {self.learning_rate}, but a finished optimizer has its own rate. "
@@ -123,13 +130,20 @@ class PPO(Agent):
         returns, lengths = episode_returns(self, state, key, self.eval_episodes, self.eval_actions)
         return {"eval_return": returns.mean(), "eval_length": lengths.mean()}
 
-    def adopt(self, state: PPOState, iteration: Int[Array, ""]) -> PPOState:
+    def adopt(self, state: PPOState, iteration: Int[Array, ""], parent: Self) -> PPOState:
         """Keep all that fits. Episodes restart only if their shapes have changed."""
         fresh = self._fresh(state.key)
         if signature((state.episodes, state.carry)) != signature((fresh.episodes, fresh.carry)):
             state = state._replace(episodes=fresh.episodes, carry=fresh.carry)
-        parts = ("constants", "optimizer", "normalizer")
-        state = state._replace(**{part: graft(getattr(fresh, part), getattr(state, part)) for part in parts})
+        new_schedule = parent.optimizer is not self.optimizer or (
+            callable(self.learning_rate) and parent.learning_rate is not self.learning_rate
+        )
+        parents_fresh = parent._optimizer().init(fresh.params)
+        state = state._replace(
+            constants=graft(fresh.constants, state.constants),
+            normalizer=graft(fresh.normalizer, state.normalizer),
+            optimizer=inherit(fresh.optimizer, parents_fresh, state.optimizer, new_schedule),
+        )
         if signature(state.params) != signature(fresh.params):
             return state  # The runner says which parameters differ.
         return self._with_slots(state, iteration)
@@ -306,7 +320,8 @@ class PPO(Agent):
                 metrics["gradient_norm"] = optax.tree.norm(gradients)
                 scale = jnp.minimum(1, self.max_grad_norm / (metrics["gradient_norm"] + 1e-6))
                 gradients = optax.tree.scale(scale, gradients)
-            updates, moments = optimizer.update(gradients, moments, params)
+            updates, advanced = optimizer.update(gradients, moments, params)
+            moments = hold(advanced, moments, params, schedule.mask)
             for name, factor in self.learning_rate_scales.items():
                 updates = map_named(functools.partial(jnp.multiply, factor), updates, [name])
             return (optax.apply_updates(params, schedule.mask(updates)), moments), metrics

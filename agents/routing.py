@@ -54,6 +54,8 @@ class RoutingPolicy(Policy):
 class BranchPolicy(RoutingPolicy):
     """For two-step tasks. Every root observation is the same, so it is evaluated once for a whole batch."""
 
+    episode_length = 2
+
     def validate_for(self, env: Env) -> None:
         if not isinstance(env, BranchTask):
             raise ConfigError(f"{type(self).__name__} serves two-step tasks alone, not {type(env).__name__}.")
@@ -80,14 +82,16 @@ class BranchPolicy(RoutingPolicy):
         space: Space,
     ) -> Output:
         steps, size = first.shape
-        if steps != 2:
+        if steps != self.episode_length:
             return super().unroll(variables, carry, observations, first, space)
         # A window of two steps is one episode: a root, then a control.
         rows = jax.tree.map(lambda x: jnp.concatenate([x[1], x[0, :1]]), observations)
         _, output = super().step(variables, carry, rows, space)
-        return _map_rows(
+        output = _map_rows(
             lambda x: jnp.concatenate([jnp.broadcast_to(x[-1], x[:size].shape), x[:size]]), output
         )
+        # A fork can inherit episodes that are out of step. Such a seed must fail, and not learn from this.
+        return output._replace(value=jnp.where(observations["routing"][0].all(), output.value, jnp.nan))
 
 
 def _map_rows(function: Callable[[Array], Array], output: Any) -> Output:

@@ -49,8 +49,10 @@ class Config:
         for name, value in fields(self).items():
             if isinstance(value, list):
                 object.__setattr__(self, name, tuple(value))
-            elif _is_integer(value) and float in _options(_hints(type(self))[name]):
-                object.__setattr__(self, name, float(value))
+            elif _is_integer(value) or (isinstance(value, float) and value.is_integer()):
+                options = _options(_hints(type(self))[name])
+                if float in options or int in options:
+                    object.__setattr__(self, name, float(value) if float in options else int(value))
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. See `override` for nested ones."""
@@ -99,9 +101,9 @@ def _assign(node: Any, path: list[str], value: Any, where: str) -> Any:
     if not path:
         return value
     name, items = path[0], parts(node)
-    if name not in items:
+    if name not in items and not (isinstance(node, Mapping) and len(path) == 1):
         raise unknown(f"{where} field", name, items)
-    items[name] = _assign(items[name], path[1:], value, f"{where}.{name}")
+    items[name] = _assign(items.get(name), path[1:], value, f"{where}.{name}")
     if isinstance(node, Config):
         return type(node)(**items)
     return items if isinstance(node, Mapping) else tuple(items.values())
@@ -116,8 +118,8 @@ def validate(config: Config, prefix: str = "") -> None:
                 hash(value)
             except TypeError:
                 raise ConfigError(
-                    f"{prefix}{name} holds an unhashable {type(value).__name__}. Annotate it as a float or "
-                    "an array to make it a coefficient, or give it a hashable value."
+                    f"{prefix}{name} holds an unhashable {type(value).__name__}. Use tuples for any lists in "
+                    "it. If it is a coefficient, annotate the field as a float or an array."
                 ) from None
     for path, child in _children(config):
         validate(child, f"{prefix}{path}.")

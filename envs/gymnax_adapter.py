@@ -51,16 +51,31 @@ class Gymnax(Env):
             observation = info["final_observation"]
         return Step(state, observation, *(jnp.reshape(x, ()) for x in (reward, terminated, truncated)))
 
-    def validate(self) -> None:
+    def __post_init__(self) -> None:
+        """The action bounds and the time limit follow the parameters, whenever those are known."""
+        super().__post_init__()
+        known = fields(self._env.default_params)
         for name, value in self.params.items():
+            if name not in known:
+                raise unknown("env.params field", name, known)
             if isinstance(value, str) or (isinstance(value, float) and np.isnan(value)):
                 raise ConfigError(f"env.params.{name} is {value!r}, but must be a number.")
-        limit = self.params["max_steps_in_episode"]
-        if not isinstance(limit, jax.core.Tracer) and limit > self.horizon:
-            raise ConfigError(
-                f"env.params.max_steps_in_episode is {limit}, but evaluation stops at env.horizon, "
-                f"{self.horizon}. Raise env.horizon too."
-            )
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self.params)):
+            object.__setattr__(self, "action_space", _space(self._env, self._params))
+            object.__setattr__(self, "horizon", max(self.horizon, int(self.params["max_steps_in_episode"])))
+
+
+def _space(env: Any, params: Any) -> Space:
+    from gymnax.environments import spaces
+
+    with jax.ensure_compile_time_eval():
+        theirs = env.action_space(params)
+    if isinstance(theirs, spaces.Discrete):
+        return Discrete(int(theirs.n))
+    if isinstance(theirs, spaces.Box):
+        low, high = (np.broadcast_to(bound, theirs.shape).ravel() for bound in (theirs.low, theirs.high))
+        return Box(low.size, tuple(low), tuple(high))
+    raise ConfigError(f"{env.name} has a {type(theirs).__name__} action space; use Discrete or Box.")
 
 
 def gymnax_names() -> list[str]:
@@ -82,26 +97,12 @@ def _registered(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
 
 def from_gymnax(env: Any, params: Any = None) -> Gymnax:
     """Adapt a gymnax instance, wrapped or not, with its default parameters unless others are given."""
-    from gymnax.environments import spaces
-
-    params = env.default_params if params is None else params
-    theirs = env.action_space(params)
-    space: Space
-    if isinstance(theirs, spaces.Discrete):
-        space = Discrete(int(theirs.n))
-    elif isinstance(theirs, spaces.Box):
-        low, high = (np.broadcast_to(bound, theirs.shape).ravel() for bound in (theirs.low, theirs.high))
-        space = Box(low.size, tuple(low), tuple(high))
-    else:
-        raise ConfigError(f"{env.name} has a {type(theirs).__name__} action space; use Discrete or Box.")
-    horizon = max(10_000, int(params.max_steps_in_episode))
-    return Gymnax(env, fields(params), action_space=space, horizon=horizon)
+    return Gymnax(env, fields(env.default_params if params is None else params))
 
 
 def make_gymnax(name: str, **settings: Any) -> Gymnax:
     """A registered environment. Each setting is one of its parameters or an argument of its constructor."""
     known = fields(_registered(name, ()).default_params)
     options = tuple(sorted((key, value) for key, value in settings.items() if key not in known))
-    env = _registered(name, options)
-    params = env.default_params.replace(**{key: settings[key] for key in settings.keys() & known})
-    return from_gymnax(env, params).replace(source=name, options=options)
+    params = fields(_registered(name, options).default_params)
+    return Gymnax(name, params | {key: settings[key] for key in settings.keys() & known}, options)

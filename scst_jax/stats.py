@@ -62,8 +62,8 @@ def interval(values: Values, **options: Unpack[Bootstrap]) -> Estimate:
         values: One value for each seed.
         **options: `statistic`, a function of an array and `axis` (the mean); `confidence` (0.95); `resamples`
             (10,000); `rng`, the resampling's seed (0); `drop_failed` (False); and `method`. The plain
-            `"percentile"` interval is too narrow with few seeds, so the default, `"expanded"`, moves its
-            quantiles out as a t interval would (Hesterberg 2015). The two agree as seeds grow.
+            `"percentile"` interval is too narrow with few seeds, so the default, `"expanded"`, widens it to
+            cover the t interval on the bootstrap's standard error. The two agree as seeds grow.
     """
     return _bootstrap([values], **options)
 
@@ -145,10 +145,7 @@ def _bootstrap(
     value = contrast(*samples, axis=-1) if min(sizes) else blank.values
     low = high = blank.values
     if (count := min(sizes)) > 1:
-        if method == "expanded":
-            reach = np.sqrt(count / (count - 1)) * scipy.stats.t.isf((1 - confidence) / 2, count - 1)
-            confidence = min(1 - 2 * scipy.stats.norm.sf(reach), 1 - 1e-12)
-        low, high = scipy.stats.bootstrap(
+        resampled = scipy.stats.bootstrap(
             samples,
             contrast,
             n_resamples=resamples,
@@ -158,7 +155,12 @@ def _bootstrap(
             confidence_level=confidence,
             method="percentile",
             rng=np.random.default_rng(rng),
-        ).confidence_interval
+        )
+        low, high = resampled.confidence_interval
+        if method == "expanded":
+            factor = np.sqrt(count / (count - 1)) * scipy.stats.t.isf((1 - confidence) / 2, count - 1)
+            reach = factor * resampled.standard_error
+            low, high = np.minimum(low, value - reach), np.maximum(high, value + reach)
     value, low, high = (_plain(blank.copy(data=np.reshape(x, blank.shape))) for x in (value, low, high))
     return Estimate(value, low, high, sum(sizes), sum(each.sizes["seed"] for each in given) - sum(sizes))
 

@@ -1,6 +1,7 @@
 """Config fields as command-line flags."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -54,5 +55,6 @@ def read_sweep(texts: Sequence[str]) -> dict[str, list[Any]]:
         name, equals, values = text.partition("=")
         if not equals:
             raise ConfigError(f"--sweep is {text!r}, but must look like learning_rate=1e-4,3e-4.")
-        sweep[name.replace("-", "_")] = [read_value(value.strip()) for value in values.split(",")]
+        between = re.split(r",(?![^(\[]*[)\]])", values)  # Commas outside brackets.
+        sweep[name.replace("-", "_")] = [read_value(value.strip()) for value in between]
     return sweep

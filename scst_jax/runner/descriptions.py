@@ -1,12 +1,9 @@
 """Configs as JSON and back. Only our own classes are rebuilt: a stored run never imports or runs anything.
 
-Anything else is recorded by name as `external`, and must be supplied again before the run can train.
+Anything else is recorded as `external`, by name and fingerprint, and must be supplied again to train.
 """
 
-import dataclasses
-import functools
-import hashlib
-import inspect
+import enum
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +14,8 @@ import numpy as np
 
 from scst_jax import envs
 from scst_jax.envs.config import Config, ConfigError, fields, parts
+
+from .fingerprints import fingerprint
 
 LARGEST_INLINE_ARRAY = 256
 _SPACES = (envs.Discrete, envs.Box, envs.RouteControl)
@@ -42,11 +41,8 @@ def describe(value: Any) -> Any:
             return array.item()
         if array.size <= LARGEST_INLINE_ARRAY:
             return {"array": array.tolist(), "dtype": array.dtype.name}
-        return {
-            "external": f"{array.dtype}{list(array.shape)}",
-            "sha256": hashlib.sha256(array.tobytes()).hexdigest(),
-        }
-    if value is None or isinstance(value, str | numbers.Real):
+        return {"external": f"{array.dtype}{list(array.shape)}", "fingerprint": fingerprint(array)}
+    if (value is None or isinstance(value, str | numbers.Real)) and not isinstance(value, enum.Enum):
         return value
     if isinstance(value, (Config, *_SPACES)):
         kind = "type" if _is_ours(type(value)) else "external"
@@ -62,24 +58,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, nn.Module):
         settings = {key: describe(item) for key, item in fields(value).items() if key not in _FLAX_PLUMBING}
         return {"external": name, "settings": settings}
-    return {"external": name, "numbers": sorted(set(_captured_numbers(value)))}
-
-
-def _captured_numbers(value: Any, depth: int = 8) -> Iterator[float]:
-    """The numbers that a closure holds: enough to tell `optax.adam(1e-3)` from `optax.adam(1e-4)`."""
-    inner: Any = ()
-    if isinstance(value, int | float):
-        yield from [float(value)] * bool(np.isfinite(value))
-    elif isinstance(value, tuple):
-        inner = value
-    elif isinstance(value, functools.partial):
-        inner = (value.func, *value.args, *value.keywords.values())
-    elif inspect.isfunction(value):
-        inner = inspect.getclosurevars(value).nonlocals.values()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        inner = fields(value).values()
-    for item in inner if depth else ():
-        yield from _captured_numbers(item, depth - 1)
+    return {"external": name, "fingerprint": fingerprint(value)}
 
 
 class Missing(ConfigError):
@@ -125,7 +104,7 @@ def _reachable(value: Any) -> Iterator[Any]:
 
 def _find(description: dict[str, Any], spares: Any, path: str) -> Any:
     matches = [value for value in _reachable(spares) if _matches(description, value)]
-    if len({id(type(value) if "fields" in description else value) for value in matches}) == 1:
+    if len(set(map(type, matches))) == 1:
         return matches[0]
     raise Missing(
         f"{path} is your own {description['external']}, which a stored run holds by name alone. "

@@ -30,6 +30,10 @@ class StorageError(OSError):
     """A run directory cannot be read or written. What it held before is intact."""
 
 
+def as_path(path: PathLike) -> Path:
+    return Path(path).expanduser()
+
+
 def require_unused(path: Path) -> None:
     if path.exists() and not (path.is_dir() and all(entry.name == LOCK for entry in path.iterdir())):
         advice = f", or continue it with `scst resume {path}`" if (path / CONFIG).exists() else ""

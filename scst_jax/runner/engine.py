@@ -4,9 +4,8 @@ import contextlib
 import functools
 import queue
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +21,7 @@ from .layout import Arrays, Layout, initial_state, pack
 from .loop import Measures, Tally, advance, empty_tally, metric_names
 from .plan import Plan
 from .progress import ProgressBar
+from .signals import StopRequest
 from .store import Store
 
 CHUNK_SECONDS = 0.3
@@ -64,53 +64,30 @@ def execute(plan: Plan, store: Store, execution: Execution) -> Outcome:
     begun = {lane: store.history(lane) for lane in lanes}
     groups = make_groups(plan, lanes, lambda lane: (plan.variant(lane).first_update, _updates(begun[lane])))
     remaining = sum(plan.grid.steps[-1] - (history.step if history else 0) for history in begun.values())
-    if not groups:
-        return Outcome(0.0, 0.0, None, 0)
 
-    with ProgressBar(execution.progress, remaining) as bar:
-        before = time.perf_counter()
-        trainer = _Trainer(plan, store, execution, bar)
+    stop, before = StopRequest(), time.perf_counter()
+    with ProgressBar(execution.progress if groups else False, remaining) as bar:
+        trainer = _Trainer(plan, store, execution, bar, stop)
         workers = prepare(groups, trainer.tasks, execution)
         compiled = time.perf_counter()
         bar.begin()
-        with _signals_setting(trainer.stop) as received:
+        with stop:
             trainer.run(groups, workers)
+            store.synchronize()  # A process that died while it waited would take the others with it.
     seconds = compiled - before, time.perf_counter() - compiled
-    return Outcome(*seconds, received[0] if received else None, max(group.size for group in groups))
+    # What is left unfinished without a signal was another process's work, and that process had one.
+    stopped_by = stop.received or (signal.SIGTERM if unfinished(plan, store) else None)
+    return Outcome(*seconds, stopped_by, max((group.size for group in groups), default=0))
 
 
 def _updates(history: History | None) -> int | None:
     return None if history is None else history.updates
 
 
-@contextlib.contextmanager
-def _signals_setting(stop: threading.Event) -> Iterator[list[int]]:
-    """Let a first Ctrl-C or SIGTERM end training cleanly. A second one acts as it usually would."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.getsignal(number) for number in numbers}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def handle(number: int, _: object) -> None:
-        received.append(number)
-        stop.set()
-        restore()
-
-    for number in numbers:
-        signal.signal(number, handle)
-    try:
-        yield received
-    finally:
-        restore()
-
-
 class _Trainer:
-    def __init__(self, plan: Plan, store: Store, execution: Execution, bar: ProgressBar):
+    def __init__(self, plan: Plan, store: Store, execution: Execution, bar: ProgressBar, stop: StopRequest):
         self.plan, self.store, self.execution, self.bar = plan, store, execution, bar
-        self.stop = threading.Event()
+        self.stop = stop
         self.period = execution.checkpoint_every if store.folder else None
         self.names: dict[int, tuple[str, ...]] = {}
         self.tallies: dict[int, Tally] = {}
@@ -156,6 +133,11 @@ class _Trainer:
         if errors:
             raise errors[0]
 
+    def tally(self, group: int, history: History) -> Tally:
+        """A fork begins with an empty one, which remembers whether its parent had failed."""
+        empty = (*self.tallies[group][:2], np.int32(history.failed_step > 0))
+        return Tally(*history.tally or empty)  # type: ignore[arg-type]
+
     def train(self, block: Block) -> None:
         if self.stop.is_set():
             return
@@ -165,7 +147,7 @@ class _Trainer:
         arrays = (
             block.stack([self.store.arrays(lane) for lane in block.lanes]) if earlier[0] else block("start")
         )
-        own = arrays, block.stack([Tally(*history.tally or self.tallies[group]) for history in histories])
+        own = arrays, block.stack([self.tally(group, history) for history in histories])
         rows = [list(history.rows) for history in histories]
         updates, marks = histories[0].updates, plan.marks(block.lanes[0])
         saved_at, over = time.monotonic(), False
@@ -191,13 +173,16 @@ class _Trainer:
             over = updates == marks[-1] or self.stop.is_set()
             if over or (self.period is not None and now - saved_at >= self.period):
                 saved_at = now
-                for lane, lane_rows, (arrays, tally) in zip(
-                    block.lanes, rows, block.unstack(own), strict=True
+                for lane, before, lane_rows, (arrays, tally) in zip(
+                    block.lanes, histories, rows, block.unstack(own), strict=True
                 ):
-                    failed_step = plan.step(lane, int(tally.failed_at)) if tally.failed_at else 0
-                    table = np.array(lane_rows, np.float32).reshape(-1, len(self.names[group]))
+                    failed_step = before.failed_step or (
+                        tally.failed_at and plan.step(lane, int(tally.failed_at))
+                    )
+                    names = self.names[group]
+                    table = np.array(lane_rows, np.float32).reshape(-1, len(names))
                     history = History(
-                        updates, plan.step(lane, updates), failed_step, self.names[group], table, tally
+                        updates, plan.step(lane, updates), int(failed_step), names, table, tally
                     )
                     self.requests.put(functools.partial(self.store.put, lane, Snapshot(history, arrays)))
 

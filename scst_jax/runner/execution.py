@@ -1,7 +1,8 @@
 """Where and how a run executes. None of it changes what is computed."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -64,4 +65,17 @@ def cores() -> int:
 
 
 def host_budget() -> int:
-    return int(USABLE_MEMORY * psutil.virtual_memory().available)
+    """SLURM and containers set limits through control groups, which the system's own count ignores."""
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    return int(USABLE_MEMORY * min([free, *(limit - used for limit in _group_limits())]))
+
+
+def _group_limits() -> Iterator[int]:
+    memberships = Path("/proc/self/cgroup")
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controller, group = line.split(":", 2)
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+        for folder in (Path(group), *Path(group).parents) if name else ():
+            file = Path(f"/sys/fs/cgroup/{controller}{folder}/{name}")
+            if file.exists() and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)

@@ -88,7 +88,7 @@ def fork(
 
     Returns:
         A run whose first dimension is `arm`, and whose steps go on from the parent's. A parent's own `arm`
-        dimension becomes `parent_arm`.
+        dimension becomes `parent_arm`, and so does a swept field that an arm sets: `parent_FIELD`.
     """
     options = Execution.of(execution)
     if not isinstance(parent, Run):
@@ -103,8 +103,9 @@ def fork(
     origin, sources, coords = parent.plan, parent.lanes, parent.coords
     seeds = coords.pop("seed", [origin.seed(sources[0])])
     axes: dict[str, list[Label]] = {"arm": [arm.name for arm in branches]}
+    taken = {"arm"}.union(*(arm.changes for arm in branches))
     axes |= {
-        f"parent_{name}" if name.replace("parent_", "") == "arm" else name: each
+        f"parent_{name}" if name.replace("parent_", "") in taken else name: each
         for name, each in coords.items()
     }
 
@@ -113,7 +114,9 @@ def fork(
         for lane in sources[:: len(seeds)]:
             update, old = int(origin.marks(lane)[-1]), origin.variant(lane)
             variant = Variant(arm.learner(old.learner, update), update)
-            adopted = jax.eval_shape(_adopted(arm.edit), variant.strong, old.layout.state, np.int32(update))
+            adopted = jax.eval_shape(
+                _adopted(arm.edit), variant.strong, old.layout.state, np.int32(update), old.strong
+            )
             advice = "Convert it with a 'state' function"
             variant.layout.require(
                 signature(adopted), f"The parent's state does not fit arm {arm.name!r}. {advice}"
@@ -126,27 +129,29 @@ def fork(
     plan = Plan(grid, tuple(variants), origin.measures if metrics is None else read_measures(metrics))
     read = parent.arrays()
 
+    failed_steps = parent.status["failed_step"].values.ravel().tolist()
+
     def source(lane: int) -> int:
         return sources[lane % len(sources)]
 
-    def task(lane: int) -> tuple[Layout, Any]:
-        return origin.variant(source(lane)).layout, branches[lane // len(sources)].edit
+    def task(lane: int) -> tuple[Layout, Any, Any]:
+        old = origin.variant(source(lane))
+        return old.layout, branches[lane // len(sources)].edit, old.structure
+
+    def start(lane: int) -> tuple[Any, Learner]:
+        return np.int32(plan.variant(lane).first_update), origin.variant(source(lane)).strong
 
     def inherit(store: Store) -> None:
         def tasks(group: Group) -> dict[str, Task]:
             static = task(group.lanes[0])
-            return {"adopt": Task(_adopt, static, (static[0].packed, np.int32(0)))}
+            return {"adopt": Task(_adopt, static, (static[0].packed, *start(group.lanes[0])))}
 
         def job(block: Block) -> list[None]:
-            updates = [plan.variant(lane).first_update for lane in block.lanes]
-            own = [
-                (read(source(lane)), np.int32(update))
-                for lane, update in zip(block.lanes, updates, strict=True)
-            ]
-            adopted = block.unstack(block("adopt", block.stack(own)))
-            for lane, update, arrays in zip(block.lanes, updates, adopted, strict=True):
-                store.put(lane, Snapshot(History(update, first, 0), arrays))
-            return [None] * len(adopted)
+            own = block.stack([(read(source(lane)), *start(lane)) for lane in block.lanes])
+            for lane, arrays in zip(block.lanes, block.unstack(block("adopt", own)), strict=True):
+                history = History(plan.variant(lane).first_update, first, failed_steps[lane % len(sources)])
+                store.put(lane, Snapshot(history, arrays))
+            return [None] * len(block.lanes)
 
         map_blocks(make_groups(plan, hosts.share(grid.lanes), task), tasks, job, options)
 
@@ -163,10 +168,12 @@ def fork(
     return launch(plan, parent.config["learner"], out, options, record, inherit)
 
 
-def _adopted(edit: Callable[[Any], Any] | None) -> Callable[[Learner, Any, Any], Any]:
-    return lambda learner, state, update: learner.adopt(state if edit is None else edit(state), update)
+def _adopted(edit: Callable[[Any], Any] | None) -> Callable[..., Any]:
+    return lambda learner, state, *origin: learner.adopt(state if edit is None else edit(state), *origin)
 
 
-def _adopt(learner: Learner, _: Any, own: tuple[Arrays, Any], __: Any, layout: Layout, edit: Any) -> Arrays:
-    arrays, update = own
-    return pack(_adopted(edit)(learner, layout.unpack(arrays), update))
+def _adopt(
+    learner: Learner, _: Any, own: tuple[Any, ...], __: Any, layout: Layout, edit: Any, ___: Any
+) -> Arrays:
+    arrays, update, parent = own
+    return pack(_adopted(edit)(learner, layout.unpack(arrays), update, parent))

@@ -27,8 +27,21 @@ def meet() -> None:
 
 
 def once(action: Callable[[], object]) -> None:
-    """The first process acts when all have arrived, and all go on when it is done."""
-    meet()
-    if is_first():
+    """The first process acts when all have arrived. All go on when it is done, or all fail."""
+    if jax.process_count() == 1:
         action()
+        return
+    import orbax.checkpoint as ocp
+
     meet()
+    client, key, report = ocp.multihost.get_jax_distributed_client(), f"scst-{next(_meetings)}", ""
+    if is_first():
+        try:
+            action()
+        except BaseException as error:
+            report = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            client.key_value_set(key, report)
+    elif report := client.blocking_key_value_get(key, WEEK_MS):
+        raise OSError(f"The first process failed: {report}")

@@ -14,6 +14,9 @@ Measure = Callable[[Any, Any, PRNGKeyArray], Any]
 """A user's metric: `function(learner, state, key)` gives a number, or a dict of numbers."""
 Measures = tuple[tuple[str, Measure], ...]
 
+DIMENSIONS, STATUS = ["arm", "seed", "step"], ["steps_done", "failed_step"]
+"""Names that a run's dataset already uses."""
+
 
 class Tally(NamedTuple):
     """Training metrics summed since the last evaluation."""
@@ -48,15 +51,15 @@ def metric_names(learner: Learner, state: Any, measures: Measures) -> tuple[list
     """The training metrics and the evaluation metrics, in the order of `advance`'s columns."""
     trained = traced_update.eval_shape(learner, state, jax.ShapeDtypeStruct((), jnp.int32))[1]
     own, extra = traced_evaluate.eval_shape(learner, state, jax.eval_shape(jax.random.key, 0), measures)
-    seen = {"seed", "step"}
+    seen = {*DIMENSIONS, *STATUS}
     for name, value in [
         *((name, mean.total) for name, mean in trained.items()),
         *own.items(),
         *extra.items(),
     ]:
-        if name in seen or not str(name).isidentifier():
+        if name in seen or not (str(name).isidentifier() and name.isascii()):
             raise ConfigError(
-                f"A metric is named {name!r}, but each needs an identifier of its own as its name."
+                f"A metric is named {name!r}, but each needs an ASCII identifier that is not in use."
             )
         if getattr(value, "shape", None) != ():
             raise ConfigError(f"The metric {name!r} is {value}, but must be a scalar or a dict of scalars.")

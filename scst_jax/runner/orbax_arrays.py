@@ -1,4 +1,4 @@
-"""An Orbax checkpointer with which each process saves its own NumPy arrays, without waiting for the others."""
+"""An Orbax checkpointer with which each process saves its own arrays, without waiting for the others."""
 
 import asyncio
 from collections.abc import Sequence

@@ -18,7 +18,7 @@ from scst_jax.agents.parameters import signature
 from scst_jax.envs.config import C, ConfigError, Count, override, require, validate
 
 from .layout import Layout
-from .loop import Measure, Measures, metric_names, traced_update
+from .loop import DIMENSIONS, STATUS, Measure, Measures, metric_names, traced_update
 
 MAX_SEED = MAX_UPDATES = 2**31 - 1
 MAX_LANES = 1_000_000
@@ -185,6 +185,8 @@ def read_sweep(
     axes: dict[str, list[Label]] = {}
     values = {}
     for field, given in (sweep or {}).items():
+        if field in DIMENSIONS + STATUS or not str(field).isascii():
+            raise ConfigError(f"A field named {field!r} cannot become a dimension of a run. Rename it.")
         if isinstance(given, Mapping):
             axes[field], values[field] = [str(name) for name in given], list(given.values())
         elif isinstance(given, Iterable) and not isinstance(given, str):

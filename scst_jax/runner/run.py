@@ -89,7 +89,13 @@ class Run:
         for name, wanted in labels.items():
             if name not in coords:
                 raise unknown("dimension", name, coords)
-            for label in () if isinstance(wanted, slice) else np.ravel(wanted).tolist():
+            if isinstance(wanted, slice):
+                continue
+            if isinstance(coords[name][0], str):  # Values that are not all numbers are labelled as text.
+                labels[name] = wanted = (
+                    [*map(str, wanted)] if isinstance(wanted, list | np.ndarray) else str(wanted)
+                )
+            for label in np.ravel(wanted).tolist():
                 if label not in coords[name]:
                     raise unknown(name, label, map(str, coords[name][:20]))
         chosen = {"metrics": self.metrics.sel(labels), "status": self.status.sel(labels)}
@@ -111,13 +117,15 @@ class Run:
 
     def arrays(self) -> Callable[[int], Arrays]:
         """A reader of each lane's packed state. A seed that has not begun has its initial state."""
-        absent = [lane for lane in self.lanes if self._store.history(lane) is None]
-        if absent and (
-            self.config["parent"] or self.status["steps_done"].values.ravel()[self.lanes.index(absent[0])]
-        ):
-            raise StorageError(
-                f"{self.path} has no checkpoint of {Grid(**self.config['grid']).labels(absent[0])}."
-            )
+        grid, absent = Grid(**self.config["grid"]), []
+        for lane, done in zip(self.lanes, self.status["steps_done"].values.ravel(), strict=True):
+            history = self._store.history(lane)
+            if (history.step if history else 0) < done:
+                raise StorageError(
+                    f"{self.path} has no sound checkpoint of {grid.labels(lane)} at step {done:,}. "
+                    "If it has earlier ones, scst.resume trains on from there."
+                )
+            absent += [lane] * (history is None)
         initial = {}
         if absent:
             groups, tasks = make_groups(self.plan, absent), {"start": Task(start)}

@@ -22,7 +22,7 @@ from .descriptions import Missing, describe, differences, rebuild
 from .directory import PathLike, StorageError
 from .engine import execute, unfinished
 from .execution import Execution
-from .loop import Measure, advance, empty_tally, metric_names
+from .loop import STATUS, Measure, advance, empty_tally, metric_names
 from .plan import (
     Grid,
     Plan,
@@ -39,7 +39,6 @@ from .run import Run, lane_numbers, tabulate
 from .store import Store
 
 METRICS, CHECKPOINTS = "metrics.nc", "checkpoints"
-STATUS = ["steps_done", "failed_step"]
 EVALUATIONS = 16
 
 
@@ -125,7 +124,7 @@ def load(
     Metrics and arrays always open. A run that holds your own environment, network or functions can act or
     train again once you pass its `learner`, with anything that only its sweep or arms hold in `external`.
     """
-    path = Path(path)
+    path = directory.as_path(path)
     config = directory.read_config(path)
     if "study" in config:
         runs = ", ".join(sorted(str(run.parent) for run in path.glob(f"runs/*/{directory.CONFIG}")))
@@ -153,11 +152,15 @@ def load(
         if learner is not None:
             raise
         plan = missing
-    tables = tabulate(grid, store)
-    if not (path / CHECKPOINTS).exists() and (path / METRICS).exists():
-        stored = directory.read_dataset(path / METRICS).assign_coords(grid.coords)
-        tables = stored.drop_vars(STATUS), stored[STATUS]
-    return Run(*tables, config, path, {}, lane_numbers(grid), store, plan)
+    run = Run(*tabulate(grid, store), config, path, {}, lane_numbers(grid), store, plan)
+    if not run.finished and (path / METRICS).exists():  # It may know more than the checkpoints that are left.
+        stored = directory.read_dataset(path / METRICS).assign_coords(grid.coords).reindex(step=grid.steps)
+        behind = run.status["steps_done"] < stored["steps_done"]
+        run.status = stored[STATUS].where(behind, run.status)
+        run.metrics = (
+            stored.drop_vars(STATUS).where(behind, run.metrics) if run.metrics else stored.drop_vars(STATUS)
+        )
+    return run
 
 
 def resume(
@@ -180,33 +183,36 @@ def resume(
         **execution: The fields of `Execution`.
     """
     options = Execution.of(execution)
-    if isinstance(run, Run):
-        if len(run.lanes) != len(run.plan.grid.lanes):
-            raise ConfigError("Only a whole run can be resumed. To continue a selection, use scst.fork.")
-        if run.path is None or not (run.path / CHECKPOINTS).exists():
-            return _continue(run, steps, options)
-        path, plan = run.path, run.plan
+    if not isinstance(run, Run):
+        path, plan = directory.as_path(run), None
+    elif len(run.lanes) != len(Grid(**run.config["grid"]).lanes):
+        raise ConfigError("Only a whole run can be resumed. To continue a selection, use scst.fork.")
+    elif run.path is None:
+        return _continue(
+            run, steps, options, run._store.copy()
+        )  # The run that we were given stays as it was.
     else:
-        path, plan = Path(run), None
-        if "study" in directory.read_config(path):
-            from scst_jax.studies import resume_study
+        path, plan = run.path, run._plan if learner is None and metrics is None else None
+    if "study" in directory.read_config(path):
+        from scst_jax.studies import resume_study
 
-            if steps is not None:
-                raise ConfigError(
-                    f"{path} holds a study, whose protocol fixes its steps. Extend one of its runs."
-                )
-            return resume_study(path, **execution)
+        if steps is not None:
+            raise ConfigError(f"{path} holds a study, whose protocol fixes its steps. Fork one of its runs.")
+        return resume_study(path, external, **execution)
 
     with directory.locked(path, new=False):
         stored = load(path, learner, metrics=metrics, external=external)
-        if plan is not None:
+        if isinstance(plan, Plan):
             stored._plan = dataclasses.replace(plan, grid=Grid(**stored.config["grid"]))
         hosts.once(stored._store.sweep)
-        return _continue(stored, steps, options)
+        in_memory = (
+            isinstance(run, Run) and not (path / CHECKPOINTS).exists() and run.status.equals(stored.status)
+        )
+        return _continue(stored, steps, options, run._store.copy() if in_memory else stored._store)  # type: ignore[union-attr]
 
 
-def _continue(run: Run, steps: int | None, options: Execution) -> Run:
-    plan, store, config = run.plan, run._store, run.config
+def _continue(run: Run, steps: int | None, options: Execution, store: Store) -> Run:
+    plan, config = run.plan, run.config
     if [name for name, _ in plan.measures] != config["metrics"]:
         raise ConfigError(
             f"The run has the metrics {config['metrics']} of your own. Pass the same as `metrics=`."
@@ -214,18 +220,25 @@ def _continue(run: Run, steps: int | None, options: Execution) -> Run:
     if steps is not None:
         plan = dataclasses.replace(plan, grid=_extended(plan, steps))
         config = config | {"grid": dataclasses.asdict(plan.grid)}
-    if store.folder and not store.folder.exists() and run.status["steps_done"].max() > plan.grid.first_step:
+    kept = any(map(store.history, plan.grid.lanes)) or (store.folder and store.folder.exists())
+    if not kept and run.status["steps_done"].max() > plan.grid.first_step:
         raise StorageError(f"{run.path} has no checkpoints to continue from.")
     plan.check()
-    store.verify(unfinished(plan, store))
+    store.verify(plan.grid.lanes)
     if config["parent"] and not all(map(store.history, plan.grid.lanes)):
         raise StorageError(
             f"{run.path} has no sound checkpoint of some seeds. Fork them again from the parent."
         )
+    now, then = directory.environment(options.chosen_devices[0]), config["environment"]
+    if (changed := {key: value for key, value in now.items() if value != then[key]}) and unfinished(
+        plan, store
+    ):
+        warnings.warn(
+            f"The run began with other {', '.join(changed)}, so its rounding may differ.", stacklevel=3
+        )
+        config = config | {"resumed_with": [*config.get("resumed_with", ()), changed]}
     if run.path and config != run.config:
         hosts.once(lambda: directory.write_config(Path(str(run.path)), config))
-    if run.path is None:
-        store = store.copy()  # The run that we were given stays as it was.
     return _complete(plan, store, config, run.path, options)
 
 
@@ -252,7 +265,7 @@ def launch(
     inherit: Callable[[Store], None] | None = None,
 ) -> Run:
     """Begin a checked plan. `inherit` puts the lanes' starting states in the store, if they have a parent."""
-    path = None if out is None else Path(out)
+    path = None if out is None else directory.as_path(out)
     if path is not None:
         directory.require_unused(path)
     if jax.process_count() > 1 and (path is None or options.checkpoint_every is None):
@@ -289,8 +302,6 @@ def launch(
 
 def _complete(plan: Plan, store: Store, config: dict[str, Any], path: Path | None, options: Execution) -> Run:
     outcome = execute(plan, store, options)
-    if outcome.stopped_by is None:
-        store.synchronize()
     if outcome.block_size:  # Rounding depends on it, and it is known only once the programs are compiled.
         config = config | {"environment": config["environment"] | {"block_size": outcome.block_size}}
     seconds = {"compile": outcome.compile_seconds, "train": outcome.train_seconds}

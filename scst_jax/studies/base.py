@@ -34,15 +34,23 @@ class Workspace:
         self._folder, self._execution = folder, execution
 
     def train(self, name: str, learner: Learner, seeds: int | Iterable[int], **arguments: Any) -> Run:
-        return self._run(name, lambda **options: train(learner, seeds, **arguments, **options), arguments)
+        return self._run(
+            name,
+            lambda **options: train(learner, seeds, **arguments, **options),
+            arguments,
+            (learner, arguments),
+        )
 
     def fork(self, name: str, parent: Run, arms: dict[str, Any], **arguments: Any) -> Run:
         arguments = {"metrics": dict(parent.plan.measures)} | arguments
-        return self._run(name, lambda **options: fork(parent, arms, **arguments, **options), arguments, arms)
+        return self._run(
+            name,
+            lambda **options: fork(parent, arms, **arguments, **options),
+            arguments,
+            (arms, [each.learner for each in parent.plan.variants]),
+        )
 
-    def _run(
-        self, name: str, begin: Callable[..., Run], arguments: dict[str, Any], external: Any = ()
-    ) -> Run:
+    def _run(self, name: str, begin: Callable[..., Run], arguments: dict[str, Any], external: Any) -> Run:
         path = self._folder / "runs" / name
         options: dict[str, Any] = {"progress": name, "report": False} | self._execution
         if (path / directory.CONFIG).exists():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from scst_jax.envs.config import override, validate
+from scst_jax.envs.config import ConfigError, override, validate
 from scst_jax.reports import Table, write_report
 from scst_jax.runner import directory, hosts
 from scst_jax.runner.descriptions import describe, rebuild
@@ -38,7 +38,7 @@ def run(
     **execution: Any,
 ) -> Findings:
     """Run a study in a new folder. `changes` sets its fields by dotted path, as `{"seeds": 20}` does."""
-    study, path = override(find(name).preset(preset), changes or {}), Path(out)
+    study, path = override(find(name).preset(preset), changes or {}), directory.as_path(out)
     validate(study)
     device = Execution.of(execution).chosen_devices[0]
     config = {
@@ -51,13 +51,19 @@ def run(
     directory.require_unused(path)
     with directory.locked(path, new=True):
         hosts.once(lambda: directory.write_config(path, config))
-        return _finish(study, path, config, execution)
+        try:
+            return _finish(study, path, config, execution)
+        except ConfigError:
+            if not any(path.glob(f"runs/*/{directory.CONFIG}")):  # Leave the folder free for a second try.
+                (path / directory.CONFIG).unlink(missing_ok=True)
+            raise
 
 
-def resume_study(path: Path, **execution: Any) -> Findings:
+def resume_study(path: Path, external: Any = (), **execution: Any) -> Findings:
     with directory.locked(path, new=False):
         config = directory.read_config(path)
-        return _finish(_stored(config), path, config, execution)
+        find(config["study"])  # Imports its class.
+        return _finish(rebuild(config["protocol"], spares=external, path="study"), path, config, execution)
 
 
 def report_study(path: Path) -> Findings:
@@ -65,12 +71,6 @@ def report_study(path: Path) -> Findings:
     if not (path / RESULTS).exists():
         raise StorageError(f"The study in {path} has not finished. Continue it with `scst resume {path}`.")
     return resume_study(path)
-
-
-def _stored(config: dict[str, Any]) -> Study:
-    find(config["study"])  # Imports its class.
-    study: Study = rebuild(config["protocol"])
-    return study
 
 
 def _finish(study: Study, path: Path, config: dict[str, Any], execution: dict[str, Any]) -> Findings:

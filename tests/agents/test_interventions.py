@@ -41,6 +41,9 @@ def test_frozen_parameters_ignore_momentum_and_weight_decay(parent):
     run, before = scst.fork(parent, arms, steps=128, **QUIET), parent.state.params
     frozen, thawed = (run.sel(arm=arm).state.params for arm in arms)
     assert_identical(frozen["encoder"], before["encoder"])
+    assert_identical(
+        run.sel(arm="frozen").state.optimizer[0].nu["encoder"], parent.state.optimizer[0].nu["encoder"]
+    )
     assert (frozen["actor"]["kernel"] != before["actor"]["kernel"]).all()
     assert (thawed["encoder"]["kernel"] != before["encoder"]["kernel"]).all()
 

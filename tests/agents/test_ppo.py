@@ -149,3 +149,24 @@ def test_a_misfit_is_explained_before_compilation(fields, message, compilations)
     with pytest.raises(scst.ConfigError, match=message):
         scst.train(small_ppo(**fields), steps=64)
     assert "jit(train)" not in compilations
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "moves"),
+    [(0.1, 0.0, False), (optax.linear_schedule(0.1, 0, 4), optax.linear_schedule(0.2, 0, 4), True)],
+    ids=["rate", "schedule"],
+)
+def test_a_forks_learning_rate_overrides_what_the_optimiser_remembers(before, after, moves):
+    ppo = small_ppo(network=Network(), optimizer=optax.inject_hyperparams(optax.sgd), learning_rate=before)
+    state = one_update(ppo)[2]
+    for child, expected in ((ppo.replace(learning_rate=after), moves), (ppo, not moves)):
+        moments = child.adopt(state, 1, ppo).optimizer
+        updates, moments = child.optimizer(child.learning_rate).update(state.params, moments)
+        assert (optax.tree.norm(updates) > 0) == expected
+        assert moments.count == 5
+
+
+def test_the_two_step_shortcut_refuses_other_starts():
+    mixture = agents.StartMixture(lambda env, key: env.reset(key))
+    with pytest.raises(scst.ConfigError, match="Set sequence_length=1"):
+        scst.train(agents.two_step_ppo().replace(interventions=[mixture]), steps=1)

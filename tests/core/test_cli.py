@@ -5,7 +5,7 @@ import pytest
 import scst_jax as scst
 from scst_jax import agents, studies
 from scst_jax.cli import main
-from scst_jax.cli.flags import read_changes
+from scst_jax.cli.flags import read_changes, read_sweep
 
 TRAIN = "train ppo --env gymnax/CartPole-v1"
 
@@ -25,6 +25,13 @@ def test_flags_reach_any_field():
         "normalize_observations": True,
     }
     assert read_changes(studies.find("two-step")(), ["--ranks", "3"]) == {"ranks": (3,)}
+    assert read_sweep(["a=(8,8),[4],x, 1e-3"]) == {"a": [(8, 8), [4], "x", 0.001]}
+
+
+def test_a_study_that_could_not_begin_leaves_its_folder_free(tmp_path, capsys):
+    for label in ("one", "two"):
+        assert main(f"run two-step --preset smoke --ppo.logged-info {label} --out x".split()) == 1
+        assert f"Unknown info label '{label}'" in capsys.readouterr().err
 
 
 def test_train_resume_and_report(tmp_path, capsys):

@@ -87,3 +87,17 @@ def test_an_arm_can_change_the_environment_and_the_rank():
 def test_a_bad_arm_is_named(parent, arms, message):
     with pytest.raises(ConfigError, match=message):
         fork(parent, arms)
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite")
+def test_a_seed_that_failed_in_the_parent_stays_failed():
+    def mended(state):
+        return state | {"position": jnp.zeros(3)}
+
+    run = fork(scst.train(Walk(fails=1), 2, steps=100, progress=False), {"mended": mended})
+    assert run.failures == [{"arm": "mended", "seed": 1, "step": 60}]
+    assert run.metrics["first"].isnull().all("step").values.tolist() == [[False, True]]
+
+
+def test_a_swept_field_that_an_arm_sets_is_labelled_as_the_parents(parent):
+    assert list(fork(parent, {0: {"noise": 0}}).sel(arm=0).coords) == ["parent_noise", "seed"]

@@ -75,12 +75,28 @@ def test_two_joined_processes_give_one_processes_results_in_one_folder(spawn, tm
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     code = """
+import os, pathlib, pytest, signal, time
 jax.distributed.initialize("{address}", 2, {index}, coordinator_bind_address="{address}")
 seen = set()
 run = scst.train(Walk(), 5, steps=100, out="{out}/parent", callback=lambda row: seen.add(row["seed"]))
 assert run.finished and seen == set(range({index}, 5, 2))
 scst.fork(run, dict(a=dict(), b=dict(drift=2)), steps=50, out="{out}/fork", **QUIET)
 assert scst.resume("{out}/fork", Walk(), steps=100, **QUIET).finished
+
+# The first process has finished its share when the job is told to stop.
+def stop_both(row):
+    if row["effort"]:
+        time.sleep(1)
+        for pid in pathlib.Path("{out}").glob("*.pid"):
+            os.kill(int(pid.stem), signal.SIGTERM)
+            pid.unlink()
+
+pathlib.Path("{out}", str(os.getpid()) + ".pid").touch()
+with pytest.raises(scst.Interrupted):
+    sweep = dict(effort=[0, 200_000])
+    scst.train(Walk(), steps=50_000, sweep=sweep, evaluations=500, out="{out}/stopped", callback=stop_both)
+with pytest.raises(OSError, match="refused"):
+    scst.runner.hosts.once(lambda: open("{out}/absent/refused"))
 """
     children = [spawn(code.format(address=address, index=index, out=tmp_path)) for index in range(2)]
     assert [child.wait(timeout=180) for child in children] == [0, 0]
@@ -89,3 +105,5 @@ assert scst.resume("{out}/fork", Walk(), steps=100, **QUIET).finished
     arms = scst.fork(parent, {"a": {}, "b": {"drift": 2}}, steps=100, **QUIET)
     assert_same_run(scst.load(tmp_path / "fork", Walk()), arms)
     assert (tmp_path / "parent" / "report.html").exists()
+    quick, slow = scst.load(tmp_path / "stopped").status["steps_done"].values.ravel()
+    assert 0 < slow < quick == 50_000

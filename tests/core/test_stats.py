@@ -17,8 +17,9 @@ def test_the_percentile_interval_is_that_of_every_possible_resample():
     np.testing.assert_allclose(estimate[:3], [4.6, *np.quantile(every, [0.025, 0.975])], atol=0.01)
 
 
-def test_the_default_interval_keeps_its_coverage_with_eight_seeds():
-    samples = np.random.default_rng(0).normal(size=(8, 1500))
+@pytest.mark.parametrize("seeds", [2, 4, 8])
+def test_the_default_interval_keeps_its_coverage_with_few_seeds(seeds):
+    samples = np.random.default_rng(0).normal(size=(seeds, 1500))
     expanded, plain = (stats.interval(samples, method=m, resamples=2000) for m in ("expanded", "percentile"))
     assert 0.93 < ((expanded.low < 0) & (expanded.high > 0)).mean() < 0.97
     assert ((plain.low < 0) & (plain.high > 0)).mean() < 0.91
@@ -57,4 +58,6 @@ def test_a_failed_seed_is_never_dropped_silently():
     values = xr.DataArray([1, np.nan, 3], {"seed": [5, 6, 7]})
     with pytest.raises(ConfigError, match=r"Seeds \[6\]"):
         stats.interval(values)
-    assert str(stats.interval(values, drop_failed=True)) == "2 [1, 3] (2 seeds, 1 left out)"
+    estimate = stats.interval(values, drop_failed=True)
+    np.testing.assert_allclose(estimate[:3], [2, *scipy.stats.t.interval(0.95, 1, 2, 1)], rtol=0.02)
+    assert str(estimate).endswith("(2 seeds, 1 left out)")

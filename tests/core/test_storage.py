@@ -2,6 +2,8 @@ import json
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -73,7 +75,7 @@ def test_a_signal_leaves_a_run_that_resumes_exactly(number, on_disk, tmp_path):
 
     def send_once(_):
         if not sent:
-            sent.append(signal.raise_signal(number))
+            sent.extend(signal.raise_signal(number) for _ in range(2))  # A quick repeat changes nothing.
 
     with pytest.raises(scst.Interrupted) as stop:
         train(10_000, walk, out=tmp_path if on_disk else None, callback=send_once)
@@ -179,3 +181,54 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path):
     np.testing.assert_array_equal(new.state.normalizer.batches, 4)
     before, after = (each["critic"]["hidden_0"]["kernel"] for each in (params, new.state.params))
     assert (before == after).all((1, 2, 3)).tolist() == [True, False]
+
+
+def test_an_arms_own_function_is_never_mistaken_for_the_parents(tmp_path):
+    class Pushed(Walk):
+        push: object = None
+
+        def update(self, state, iteration):
+            return super().update(state | {"position": state["position"] + self.push()}, iteration)
+
+    learner, harder = Pushed(push=lambda: 1.0), lambda: 100.0
+    parent, arms = train(100, learner), {"same": {}, "harder": {"push": harder}}
+    scst.fork(parent, arms, steps=50, out=tmp_path, **QUIET)
+    with pytest.raises(ConfigError, match="external="):
+        scst.resume(tmp_path, learner, steps=100)
+    resumed = scst.resume(scst.load(tmp_path), learner, steps=100, external=[harder], **QUIET)
+    assert_same_run(resumed, scst.fork(parent, arms, steps=100, **QUIET))
+
+
+def test_fingerprints_tell_settings_apart_and_hold_across_processes():
+    code = """
+import enum, gymnax, optax
+from scst_jax.runner.fingerprints import fingerprint
+schedules = [optax.linear_schedule(1, 0, 9), optax.linear_schedule(0, 1, 9)]
+schedules += [optax.piecewise_constant_schedule(1, {step: 0.5}) for step in (1, 2)]
+own = [lambda x: optax.adam(x), lambda x: optax.sgd(x), lambda x: x in {"a", "b", "c"}]
+catches = [gymnax.make("Catch-bsuite", rows=rows)[0] for rows in (5, 10)]
+print(*map(fingerprint, [*schedules, *map(optax.adamw, schedules), *own, *catches, *enum.Enum("E", "a b")]))
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 15
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:9], lambda x: x[::-1]], ids=["cut", "scrambled"])
+@pytest.mark.filterwarnings("ignore:The checkpoint")
+def test_a_finished_run_with_damaged_states_keeps_its_metrics_and_can_be_mended(stored, damage):
+    file = max(max((stored / "checkpoints").iterdir()).glob("**/d/*"), key=lambda file: file.stat().st_size)
+    file.write_bytes(damage(file.read_bytes()))
+    run = scst.load(stored, WALK)
+    assert run.metrics.identical(train(200).metrics)
+    with pytest.raises(StorageError):
+        run.state  # noqa: B018
+    assert_same_run(scst.resume(stored, WALK, **QUIET), train(200))
+
+
+def test_a_run_without_checkpoints_continues_from_memory_and_stays_as_it_was(tmp_path):
+    run = train(100, out=tmp_path, checkpoint_every=None)
+    assert_same_run(scst.resume(run, steps=200, **QUIET), train(200))
+    assert_same_run(run, train(100))
+    with pytest.raises(StorageError, match="no checkpoints"):
+        scst.resume(run, steps=300)

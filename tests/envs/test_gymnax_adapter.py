@@ -50,3 +50,11 @@ def test_settings_become_coefficients():
     assert 5.0 in jax.tree.leaves(envs.make("gymnax/CartPole-v1", gravity=5.0))
     with pytest.raises(ConfigError, match="Did you mean 'gravity'"):
         envs.make("gymnax/CartPole-v1", gravty=5.0)
+
+
+def test_bounds_follow_a_changed_parameter():
+    changes = {"params.max_torque": 10.0, "params.max_steps_in_episode": 20_000}
+    env = envs.make("gymnax/Pendulum-v1").replace(**changes)
+    assert (env.action_space, env.horizon) == (envs.Box(1, -10, 10), 20_000)
+    with pytest.raises(ConfigError, match="Did you mean 'max_torque'"):
+        env.replace(**{"params.max_torq": 1.0})
