@@ -169,10 +169,11 @@ class ControllerProbesStudy(Study):
             for controller in CONTROLLERS:
                 cells = differences.sel(controller=controller)
                 worst = cells.isel(cell=abs(cells.mean("seed")).fillna(np.inf).values.argmax())
+                where = "{}, noise {}, {}".format(*worst["cell"].item())
                 yield Claim(
                     f"{quantity}/{controller.replace(' ', '-')}",
                     "Table 13",
-                    f"our mean less the paper's, in the furthest of 24 cells: {worst['cell'].item()}",
+                    f"our mean less the paper's, in the furthest of 24 cells ({where})",
                     0.0,
                     _mean(worst),
                     near(0.0, TOLERANCES[quantity]),
