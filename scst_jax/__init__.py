@@ -7,8 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import agents, envs, plots, stats, studies, theory
+    from . import agents, envs, ladder, plots, stats, studies, theory
     from .envs.config import Config, ConfigError
+    from .ladder import diagnose_agent
     from .runner.directory import StorageError
     from .runner.execution import Execution
     from .runner.forks import fork
@@ -24,8 +25,10 @@ __all__ = [
     "Run",
     "StorageError",
     "agents",
+    "diagnose_agent",
     "envs",
     "fork",
+    "ladder",
     "load",
     "plots",
     "resume",
@@ -39,6 +42,7 @@ __all__ = [
 
 _HOMES = {
     "envs.config": ("Config", "ConfigError"),
+    "ladder": ("diagnose_agent",),
     "runner.directory": ("StorageError",),
     "runner.execution": ("Execution",),
     "runner.forks": ("fork",),
