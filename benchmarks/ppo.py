@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -34,8 +35,11 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
         ppo = agents.PPO(
             envs.make(f"gymnax/{case['env']}"), network, **{name: case[name] for name in SHARED_FIELDS}
         )
-    train, start = scst.train, time.perf_counter()
-    run = train(ppo, case["seeds"], steps=case["steps"], evaluations=1, progress=False)
+    train, stored = scst.train, case.get("stored", False)
+    options = {"evaluations": case.get("evaluations", 1), "progress": stored, "report": False}
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        run = train(ppo, case["seeds"], steps=case["steps"], out=folder if stored else None, **options)
     seconds = run.seconds["train"]
     return {
         "compile_seconds": time.perf_counter() - start - seconds,

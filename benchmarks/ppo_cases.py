@@ -77,6 +77,18 @@ CASES = {
     "two-step-rank64": _two_step(64),
     "sequential-rank2": _sequential(2),
     "sequential-rank64": _sequential(64),
+    "checkpoints": _two_step(2)._replace(
+        about="what checkpoints and the progress bar cost the two-step study's training",
+        settings=_two_step(2).settings | {"seeds": 100, "evaluations": 400, "eval_episodes": 16},
+        contenders=(
+            OURS._replace(name="with both", changes={"stored": True}),
+            OURS._replace(name="with neither"),
+        ),
+        short=False,
+    ),
+    "seeds": _gymnax("PPO on CartPole for 16 updates, from 100 to 1,000 seeds", 4, 2, steps=32_768)._replace(
+        contenders=tuple(OURS._replace(name=f"{n:,} seeds", changes={"seeds": n}) for n in (100, 1_000))
+    ),
     "cartpole-16": _gymnax("PPO on CartPole, 16 seeds", 4, 2, SB3, short=True),
     "cartpole-100": _gymnax("PPO on CartPole, 100 seeds", 4, 2, seeds=100),
     "pendulum": _gymnax(

@@ -16,6 +16,9 @@ LEARNERS = {
     "ppo": small_ppo(
         "gymnax/CartPole-v1", normalize_observations=True, interventions=[agents.OverlapPenalty()]
     ),
+    "controller-probe": agents.ControllerProbe(
+        width=8, samples=64, validation_samples=64, batch_size=16, minibatches=2
+    ),
     "two-step": agents.two_step_ppo().replace(num_envs=16, eval_episodes=8),
 }
 
