@@ -17,7 +17,6 @@ from .laws import Law, Laws
 Start = Float[ArrayLike, "dim features"]
 
 _TILT_STRENGTHS = (1e-1, 1e-2, 1e-3, 1e-4)
-_SAME_LOSS = 1e-9  # relative to the total weight
 
 
 class Candidate(NamedTuple):
@@ -61,6 +60,15 @@ def tilt_scale(weights: Law, tilt: Law, strength: float) -> float:
     return float(strength * weights.max() / np.abs(tilt).max())
 
 
+def rarest(weights: Law) -> float:
+    return float(weights[weights > 0].min())
+
+
+def _same_loss(weights: Law) -> float:
+    """Closer losses count as equal. Even a very rare pair can decide which codes are optimal."""
+    return float(np.clip(1e-3 * rarest(weights), 1e-13 * weights.sum(), 1e-9 * weights.sum()))
+
+
 class OptimalSet:
     """The codes found so far that minimise one loss, best first."""
 
@@ -81,7 +89,7 @@ class OptimalSet:
 
     def admit(self, candidates: Iterable[Candidate]) -> None:
         self.members = sorted([*self.members, *candidates], key=lambda member: member.cost(self.weights))
-        limit = self.loss + _SAME_LOSS * self.weights.sum()
+        limit = self.loss + _same_loss(self.weights)
         self.members = [member for member in self.members if member.cost(self.weights) <= limit]
 
     def least(self, objective: Law) -> float:

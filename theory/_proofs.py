@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._optima import OptimalSet, tilt_scale
+from ._optima import OptimalSet, rarest, tilt_scale
 from .bounds import bound_towards, default_steps
 from .laws import Law, Laws, Pair, pair_law
 
@@ -31,6 +31,22 @@ def proves_trap(
     claims.append((unattributed(laws[rival] - laws[action], witness), rewards[action] - rewards[rival]))
     claims.extend((pair_law(features, [pair]), 0.0) for pair in witness)
     return all(_always_exceeds(optima, objective, threshold) for objective, threshold in claims)
+
+
+def proves_unstable(optima: OptimalSet, laws: Laws, rewards: np.ndarray, action: int, bound: float) -> bool:
+    """Whether another action is ahead at a code whose loss meets the lower `bound`.
+
+    Meeting it to rounding is not enough. Moving an overlap by h may cost as little as h^2 times the rarest
+    pair's weight, so the code's excess must also be too small to account for the other action's lead.
+    """
+    for member in optima.members:
+        losses = np.array([member.cost(law) for law in laws])
+        lead = (rewards - losses).max() - (rewards - losses)[action]
+        excess = losses[action] - bound + np.spacing(losses[action])
+        harmless = 1e-2 * rarest(optima.weights) * (lead / laws.sum(axis=(1, 2)).max()) ** 2
+        if lead > 0 and excess <= min(harmless, 2 * ROUNDING * optima.weights.sum()):
+            return True
+    return False
 
 
 def unattributed(contrast: Law, witness: Sequence[Pair]) -> Law:

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 
 from ._inputs import FINITE, concrete, require, require_count, require_shape
 from ._optima import OptimalSet, Search, leads
-from ._proofs import ROUNDING, least_possible_loss, proves_trap, unattributed
+from ._proofs import least_possible_loss, proves_trap, proves_unstable, unattributed
 from ._remedies import least_overlap_penalty, least_replay_fraction
 from .laws import Law, Laws, Pair, check_laws, pair_law, pairs_of
 
@@ -108,7 +108,8 @@ def _diagnose(laws: Laws, rewards: PerAction, search: Search, remedies: bool) ->
     trapped = np.array([_holds(case, tie) for case in comparisons])
 
     losses = np.array([own.loss for own in optima])
-    gaps = np.maximum(losses - [least_possible_loss(own) for own in optima], 0)
+    bounds = [least_possible_loss(own) for own in optima]
+    gaps = np.maximum(losses - bounds, 0)
     adapted = rewards - losses
 
     def proved(action: int) -> bool:
@@ -120,8 +121,7 @@ def _diagnose(laws: Laws, rewards: PerAction, search: Search, remedies: bool) ->
         is_best = (
             rewards[action] == rewards.max() or adapted[action] >= np.delete(adapted + gaps, action).max()
         )
-        is_unstable = margins.feedback[action] < -tie and gaps[action] <= 2 * ROUNDING * laws[action].sum()
-        return bool(is_best or is_unstable)
+        return bool(is_best) or proves_unstable(optima[action], laws, rewards, action, bounds[action])
 
     replay_fraction, overlap_penalty = np.where(trapped, np.full((2, 1), math.nan), 0)
     for action in np.flatnonzero(trapped & remedies).tolist():

@@ -128,6 +128,14 @@ def test_no_trap_when_only_some_optimal_codes_reverse_the_ranking():
     assert result.witness[0] == ()
 
 
+@pytest.mark.parametrize("link", [1e-6, 1e-9, 1e-15])
+def test_a_very_rare_pair_never_leads_to_a_false_proof(link):
+    """In the plane, a chain 0-1-2-3 of any positive weights puts 0 and 2 on one line, so S is a trap."""
+    chain = theory.pair_law(4, [(0, 1), (1, 2), (2, 3)], [0.5, link, 0.5])
+    result = theory.diagnose([chain, theory.pair_law(4, [(0, 2)])], [0, 0.3], 2, remedies=False)
+    assert result.trapped[0] or (link < 1e-13 and not result.proved[0])
+
+
 def test_a_stable_bad_policy_without_a_common_witness_is_not_a_trap():
     """Feature 2 is free under S: it must overlap 0 or 1, but can avoid either one."""
     result = theory.diagnose(laws_of(3, [(0, 1)], [(0, 2), (1, 2)]), [0, 0.3], 2)
