@@ -76,9 +76,11 @@ def _excess(losses: Table) -> Table:
     return losses - losses.min(axis=0)
 
 
-def _optimal(fitting_losses: Array, fitting_error: Array | float) -> Array:
+def _optimal(losses: Table, fitting_losses: Array, fitting_error: Array | float) -> Array:
     """Membership of M_epsilon along axis 0. Ties are judged up to rounding."""
-    rounding = 8 * jnp.finfo(fitting_losses.dtype).eps * jnp.abs(fitting_losses).max(axis=0)
+    # A hopeless candidate must not set the scale, so it is capped by those that are best for some action.
+    scale = jnp.minimum(jnp.abs(fitting_losses).max(axis=0), jnp.abs(losses[losses.argmin(axis=0)]).max())
+    rounding = 8 * jnp.finfo(losses.dtype).eps * scale
     return fitting_losses <= fitting_losses.min(axis=0) + fitting_error + rounding
 
 
@@ -135,7 +137,7 @@ def invasion_margins(
     """
     returns = base_rewards - losses
     leads = jnp.where(jnp.eye(len(base_rewards), dtype=bool), jnp.inf, returns[:, :, None] - returns[:, None])
-    return jnp.where(_optimal(losses, fitting_error), leads.min(axis=2), jnp.inf).min(axis=0)
+    return jnp.where(_optimal(losses, losses, fitting_error), leads.min(axis=2), jnp.inf).min(axis=0)
 
 
 @_on_table
@@ -190,7 +192,7 @@ def envelope_return(losses: Table, base_rewards: PerAction, policy: PerAction) -
 def envelope_slope(losses: Table, base_rewards: PerAction, policy: PerAction, direction: PerAction) -> Scalar:
     """Equation 35 and Lemma 21: the one-sided derivative of J* along `direction`, exact also at ties."""
     slopes = matmul(base_rewards - losses, direction)
-    return jnp.where(_optimal(matmul(losses, policy), 0), slopes, -jnp.inf).max()
+    return jnp.where(_optimal(losses, matmul(losses, policy), 0), slopes, -jnp.inf).max()
 
 
 @_on_table

@@ -55,8 +55,15 @@ def _tabulate(losses: Losses, starts: Array, policies: Array) -> Array:
     function, constants = jax.closure_convert(losses, starts[0])
     constants, starts, weights = jax.lax.stop_gradient((constants, starts, weights))
 
-    def fixed(params: Array) -> PerAction:
+    def unscaled(params: Array) -> PerAction:
         return function(params, *constants)
+
+    # The steps, tolerances and temperatures below would stop at once on losses that are far below one.
+    size = jnp.nanmax(jnp.abs(jax.vmap(unscaled)(starts)))
+    scale = jnp.where((size > 0) & (size < 1), size, 1)
+
+    def fixed(params: Array) -> PerAction:
+        return unscaled(params) / scale
 
     def fit(weight: Array, tilt: Array, start: Array) -> tuple[Array, Array]:
         params = _follow(

@@ -83,6 +83,12 @@ def test_an_unvisited_action_is_unconstrained():
     assert theory.invasion_margins(losses, [0, 0.5])[0] == -0.5
 
 
+def test_a_hopeless_candidate_changes_no_margin():
+    losses = np.array([[0, 2], [0.5, 0], [1e6, 1e6]], np.float32)
+    np.testing.assert_allclose(theory.invasion_margins(losses, [0, 0.3]), [1.7, 0.8], rtol=1e-6)
+    assert theory.envelope_slope(losses, [0, 0], [1, 0], [-1, 1]) == -2
+
+
 def test_the_replay_example_of_figure_14(dtype):
     losses, rewards = REPLAY_EXAMPLE.astype(dtype), np.array([1, 0], dtype)
     assert theory.best_response(losses, [0.02, 0.98]).tolist() == [2, 0]
@@ -95,9 +101,15 @@ def test_the_replay_example_of_figure_14(dtype):
     np.testing.assert_allclose(jax.grad(theory.replay_margin, 2)(losses, rewards, 0.5), 0.4, rtol=1e-6)
 
 
-def test_the_three_feature_task_from_its_loss_alone(rng, dtype):
+def scaled_angle_losses(unit, angles):
+    return unit * theory.angle_model().losses(angles)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-4])
+def test_the_three_feature_task_from_its_loss_alone(rng, dtype, unit):
     starts = rng.uniform(0, np.pi, (4, 2)).astype(dtype)
-    table = theory.tabulate(theory.angle_model().losses, starts, [[0.55, 0.45]])
+    losses = jax.tree_util.Partial(scaled_angle_losses, dtype(unit))
+    table = theory.tabulate(losses, starts, [[0.55, 0.45]]) / unit
     assert table.dtype == dtype
     close = {"abs": 2e-3 if dtype == np.float32 else 1e-5}
     assert theory.joint_radius(table) == pytest.approx(7 / 16, **close)
