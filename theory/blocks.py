@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ._inputs import NONNEGATIVE, concrete, floats, matmul, require, require_count, require_shape, void_unless
 from .laws import check_laws
-from .losses import Code, decompose, frequencies_of
+from .losses import Code, check_frequencies, decompose, frequencies_of
 
 
 def block_losses(
@@ -25,6 +25,7 @@ def block_losses(
     """
     check_laws(laws)
     require("noise_variance", noise_variance, NONNEGATIVE)
+    check_frequencies(laws, frequencies)
     code, laws = floats(code, laws)
     require_shape("sizes", sizes, laws.shape[-1:], "one size per block")
     for index, size in enumerate(sizes):

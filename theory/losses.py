@@ -2,16 +2,17 @@
 
 A code has one column per feature, h = V o + noise. The controller has the same shape and outputs
 W^T h; without one the readout is tied, W = V. `frequencies[a, i]` is the probability that feature i is
-active after action a. It defaults to the row sums of the laws, which is right for one active pair.
+active after action a. It defaults to the row sums of the laws, which is right only for one active pair.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ._inputs import NONNEGATIVE, POSITIVE, einsum, floats, matmul, require, require_shape
+from ._inputs import NONNEGATIVE, POSITIVE, concrete, einsum, floats, matmul, require, require_shape
 from .laws import check_laws, check_weights
 
 Code = Float[Array, "dim features"]
@@ -57,6 +58,7 @@ def decompose(
     """Split each action's expected squared error. Columns may have any length."""
     check_laws(laws)
     require("noise_variance", noise_variance, NONNEGATIVE)
+    check_frequencies(laws, frequencies)
     code, laws, noise, controller = floats(
         code, laws, noise_variance, code if controller is None else controller
     )
@@ -83,12 +85,19 @@ def action_losses(
     return decompose(code, laws, noise_variance, controller, frequencies).total
 
 
+def check_frequencies(laws: ArrayLike, frequencies: ArrayLike | None) -> None:
+    if frequencies is not None:
+        require_shape("frequencies", frequencies, np.shape(laws)[:-1], "one for each row of the law")
+        require("frequencies", frequencies, NONNEGATIVE)
+    elif (values := concrete(laws)) is not None and (total := values.sum(axis=(-2, -1)).max() / 2) > 1.001:
+        raise ValueError(
+            f"a law's pair probabilities sum to {total:g}, so more than two features can be active and the "
+            "law does not say how often each is: pass frequencies, such as those of estimate_frequencies"
+        )
+
+
 def frequencies_of(laws: Array, frequencies: ArrayLike | None) -> Array:
-    if frequencies is None:
-        return laws.sum(axis=-1)
-    require_shape("frequencies", frequencies, laws.shape[:-1], "one for each row of the law")
-    require("frequencies", frequencies, NONNEGATIVE)
-    return jnp.asarray(frequencies, laws.dtype)
+    return laws.sum(axis=-1) if frequencies is None else jnp.asarray(frequencies, laws.dtype)
 
 
 def optimal_controller(
@@ -100,6 +109,7 @@ def optimal_controller(
     """Equation 29: the best linear controller under the law `weights`, w_i = M_i^-1 v_i."""
     check_weights(weights)
     require("noise_variance", noise_variance, POSITIVE)
+    check_frequencies(weights, frequencies)
     code, weights, noise = floats(code, weights, noise_variance)
     require_shape("code", code, (*code.shape[:1], len(weights)), "one column per feature")
     return _optimal_controller(code, weights, frequencies_of(weights, frequencies), noise)

@@ -93,6 +93,18 @@ def test_a_nuisance_that_hides_a_feature_is_refused():
     assert np.isnan(jax.jit(theory.block_encoder)(*hidden)).all()
 
 
+def test_frequencies_are_not_guessed_when_more_than_a_pair_can_be_active():
+    laws = 1 - np.eye(3)[None]  # all three features, always
+    assert theory.action_losses(np.eye(3), laws, 0.1, frequencies=[[1, 1, 1]])[0] == pytest.approx(0.3)
+    for guess in (
+        lambda: theory.action_losses(np.eye(3), laws, 0.1),
+        lambda: theory.optimal_controller(S_CODE, laws[0], 0.1),
+        lambda: theory.block_losses(S_CODE, [1, 1, 1], laws),
+    ):
+        with pytest.raises(ValueError, match=r"sum to 3, .* pass frequencies"):
+            guess()
+
+
 def test_a_code_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match="one column per feature"):
         theory.action_losses(S_CODE.T, LAWS)
