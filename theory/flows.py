@@ -18,6 +18,7 @@ from ._inputs import (
     FINITE,
     NONNEGATIVE,
     PROBABILITY,
+    Range,
     concrete,
     floats,
     matmul,
@@ -35,6 +36,7 @@ Schedule = Interventions | Callable[[Array], Interventions]
 Learner = Callable[[Array, PerAction, Interventions], tuple[PerAction, Array]]
 
 _NONE = Interventions()
+_NO_PENALTY = Range("0 unless the Model has an overlap to penalise", lambda penalty: penalty == 0)
 
 
 class Trajectory(NamedTuple):
@@ -85,7 +87,7 @@ def finite_rate_flow(
     max_steps: int = 4096,
 ) -> Trajectory:
     """The joint path when `params` descend the fitting loss at `rate` (kappa of Equation 25)."""
-    learner = _gradient_learner(model, rate)
+    learner = _gradient_learner(model, rate, interventions)
     return _flow(learner, base_rewards, params, start, times, interventions, actor, jumps, max_steps)
 
 
@@ -101,17 +103,20 @@ def linearise(
 ) -> Linearisation:
     """Classify a point of `finite_rate_flow` by its Jacobian (Propositions 15 and 25)."""
     _check_point(base_rewards, params, "s", s, actor, interventions)
-    return _linearise(_gradient_learner(model, rate), *floats(base_rewards, params, s), interventions, actor)
+    learner = _gradient_learner(model, rate, interventions)
+    return _linearise(learner, *floats(base_rewards, params, s), interventions, actor)
 
 
 def _respond(response: Response, params: Array, s: PerAction, now: Interventions) -> tuple[PerAction, Array]:
     return response(now.fitting_weights(s), now.overlap_penalty), params
 
 
-def _gradient_learner(model: Model, rate: ArrayLike) -> Learner:
+def _gradient_learner(model: Model, rate: ArrayLike, schedule: Schedule) -> Learner:
     if not isinstance(model, Model):
         raise ValueError(f"model must be a Model, such as Model(losses) or tied_model(laws); got {model!r}")
     require("rate", rate, NONNEGATIVE)
+    if model.overlap is None and isinstance(schedule, Interventions):
+        require("overlap_penalty", schedule.overlap_penalty, _NO_PENALTY)
     return jax.tree_util.Partial(_descend, Model(*map(as_pytree, model)), rate)
 
 
@@ -127,7 +132,8 @@ def _descend(
     gradient, losses = jax.grad(fitting_loss, has_aux=True)(params)
     if model.preconditioner is not None:
         gradient = matmul(model.preconditioner(now.policy(s), params), gradient.ravel()).reshape(params.shape)
-    return losses, jnp.where(rate >= 0, -rate * gradient, jnp.nan)
+    valid = (rate >= 0) & (model.overlap is not None or _NO_PENALTY.contains(now.overlap_penalty))
+    return losses, jnp.where(valid, -rate * gradient, jnp.nan)
 
 
 def _check_losses(losses: Array, s: PerAction) -> None:

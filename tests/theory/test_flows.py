@@ -225,3 +225,10 @@ def test_bad_input_is_named(change, message):
     }
     with pytest.raises(ValueError, match=message):
         theory.exact_flow(**arguments | change)
+
+
+def test_a_penalty_is_not_ignored_by_a_model_without_overlaps():
+    point = theory.Model(theory.angle_model().losses), [0, 0.3], [1.0, 2.0], [0.5, 0.5], [0, 1]
+    with pytest.raises(ValueError, match="overlap_penalty must be 0 unless the Model has an overlap"):
+        theory.finite_rate_flow(*point, theory.Interventions(overlap_penalty=1.0))
+    assert not theory.finite_rate_flow(*point, lambda time: theory.Interventions(overlap_penalty=time)).solved
