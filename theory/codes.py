@@ -27,6 +27,7 @@ from .losses import Code, Weights, interference, overlaps, unit_columns
 
 Starts = Float[Array, "starts dim features"]
 STEPS = 5000
+_OVERTIME = 100  # times `steps`: laws whose pairs differ by orders of magnitude converge slowly
 
 
 class Fit(NamedTuple):
@@ -62,7 +63,8 @@ def fit_code(
 ) -> Fit:
     """Minimise the interference sum_ij weights_ij g_ij over unit vectors in `dim` dimensions.
 
-    `weights` is one action's law, or a mixture from `fitting_weights`. Noise only adds a constant.
+    `weights` is one action's law, or a mixture from `fitting_weights`. Noise only adds a constant. Each
+    start gets `steps`, and the best of them up to a hundred times more if it has not converged by then.
     """
     check_weights(weights)
     for name, count in (("dim", dim), ("starts", starts), ("steps", steps)):
@@ -116,8 +118,10 @@ def best_code(weights: Weights, starts: Starts, steps: int) -> tuple[Code, Array
     codes, converged = jax.lax.map(lambda start: descend(fixed, start, steps), starts, batch_size=batch)
     losses = jax.vmap(interference, (0, None))(codes, fixed)
     best = jnp.argmin(losses + jnp.where(converged, 0, loss_tolerance(fixed)))
+    code, finished = descend(fixed, codes[best], jnp.where(converged[best], 0, _OVERTIME * steps))
+    finished |= converged[best]
     # Conjugate gradients may diverge away from a minimum, and a failed lane must not spread NaN.
-    return _track_optimum(jnp.where(converged[best], weights, 0), codes[best]), converged[best]
+    return _track_optimum(jnp.where(finished, weights, 0), code), finished
 
 
 def _track_optimum(weights: Weights, optimum: Code) -> Code:

@@ -73,8 +73,21 @@ def test_a_large_group_of_rare_features_is_kept_on_one_axis():
     assert theory.fit_code(task.laws[1], 16, starts=1).loss < 1e-15
 
 
-def test_an_unfinished_descent_is_not_a_solution():
-    fit = fit_at(LAWS, 0.45, 2, steps=2)
+def uneven_law(rng):
+    """Sparse, with probabilities that span many orders of magnitude."""
+    upper = np.triu(rng.random((40, 40)) ** 6 * (rng.random((40, 40)) < 0.3), 1)
+    return (upper + upper.T) / upper.sum()
+
+
+def test_a_sparse_uneven_law_is_fitted_with_the_default_effort(rng):
+    weights = uneven_law(rng)
+    code = np.asarray(theory.fit_code(weights, 6).code)
+    pull = code @ (weights * (code.T @ code))
+    np.testing.assert_allclose(pull, code * np.sum(code * pull, axis=0), atol=1e-8, equal_nan=False)
+
+
+def test_an_unfinished_descent_is_not_a_solution(rng):
+    fit = theory.fit_code(uneven_law(rng), 6, steps=1)
     assert not fit.converged
     assert not fit.certified
     assert np.isnan(fit.loss)
