@@ -8,16 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ._inputs import (
-    BELOW_HALF,
-    FINITE,
-    NONNEGATIVE,
-    POSITIVE,
-    PROBABILITY,
-    floats,
-    require,
-    require_count,
-)
+from ._inputs import NONNEGATIVE, POSITIVE, PROBABILITY, floats, require, require_count
+from .separators import RANGES
 from .tied_runs import (
     Codes,
     Numbers,
@@ -55,17 +47,6 @@ class Schedule(NamedTuple):
     actor_rate: float = 0.05
 
 
-_RANGES = {
-    "delta": FINITE,
-    "start": PROBABILITY,
-    "floor": BELOW_HALF,
-    "entropy": NONNEGATIVE,
-    "overlap_penalty": NONNEGATIVE,
-    "replay_fraction": PROBABILITY,
-    "replay_reference": PROBABILITY,
-}
-
-
 def closed_loop(code: Float[ArrayLike, "dim 3"], setting: Setting, schedule: Schedule) -> Outcome:
     """Every run of `setting`, from one first code. Final codes are given up to a rotation."""
     code = jnp.asarray(code)
@@ -76,7 +57,7 @@ def closed_loop(code: Float[ArrayLike, "dim 3"], setting: Setting, schedule: Sch
         require_count(name, getattr(schedule, name), 0)
     for name in ("code_rate", "actor_rate"):
         require(name, getattr(schedule, name), NONNEGATIVE)
-    runs, shape = as_runs(setting, _RANGES, code)
+    runs, shape = as_runs(setting, RANGES | {"start": PROBABILITY}, code)
     return _simulate(code, runs, schedule).reshape(shape)
 
 

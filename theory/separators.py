@@ -16,7 +16,7 @@ from ._inputs import BELOW_HALF, FINITE, NONNEGATIVE, PROBABILITY, Lanes, lanewi
 from ._phase_line import PhaseLine, invert_order_parameter
 from .closed_forms import GOLDEN_RATIO, CentralPhase
 
-_RANGES = {
+RANGES = {
     "delta": FINITE,
     "floor": BELOW_HALF,
     "entropy": NONNEGATIVE,
@@ -24,7 +24,7 @@ _RANGES = {
     "replay_fraction": PROBABILITY,
     "replay_reference": PROBABILITY,
 }
-_with_interventions = lanewise(**_RANGES)
+_with_interventions = lanewise(**RANGES)
 
 
 class Equilibria(NamedTuple):
