@@ -28,9 +28,12 @@ def total_steps(settings: Settings) -> float:
     return settings["seeds"] * settings["steps"]
 
 
-def ppo_flops(weights: int, epochs: int) -> int:
-    """For each sample: one forward pass to act, then a forward and two backward products in each epoch."""
-    return 2 * weights * (1 + 3 * epochs)
+def ppo_flops(weights: int, epochs: int, on_inputs: int = 0) -> int:
+    """For each sample: one forward pass to act, then a forward and two backward products in each epoch.
+
+    `on_inputs` of the weights act on the observation itself, and need only one of the backward products.
+    """
+    return 2 * (weights * (1 + 3 * epochs) - on_inputs * epochs)
 
 
 def _gymnax(
@@ -39,10 +42,9 @@ def _gymnax(
     settings: Settings = CARTPOLE | changes
     layers = [[inputs, *settings["hidden"], head] for head in (outputs, 1)]
     weights = sum(a * b for widths in layers for a, b in itertools.pairwise(widths))
+    flops = ppo_flops(weights, settings["epochs"], on_inputs=2 * inputs * settings["hidden"][0])
     contenders = (OURS, REJAX, REJAX_SHARDED, *peers)
-    return Case(
-        about, settings, contenders, total_steps, flops=ppo_flops(weights, settings["epochs"]), short=short
-    )
+    return Case(about, settings, contenders, total_steps, flops=flops, short=short)
 
 
 def _two_step(rank: int) -> Case:
@@ -55,7 +57,7 @@ def _two_step(rank: int) -> Case:
         settings | {"eval_episodes": 20_000},
         (OURS._replace(one_core=True), torch),
         total_steps,
-        flops=ppo_flops(weights, epochs=4) / 2,
+        flops=ppo_flops(weights, epochs=4, on_inputs=10 * 64) / 2,
         short=rank == 2,
     )
 
@@ -68,7 +70,7 @@ def _sequential(rank: int) -> Case:
         {"env": "sequential", "rank": rank, "seeds": 2, "steps": 4_194_304},
         (OURS,),
         total_steps,
-        flops=ppo_flops(actor + 17 * 64 + 64 * 64 + 64, epochs=4),
+        flops=ppo_flops(actor + 17 * 64 + 64 * 64 + 64, epochs=4, on_inputs=2 * 17 * 64),
     )
 
 
