@@ -65,7 +65,7 @@ def _text(path: Path) -> str:
         raise ConfigError(f"the file is larger than the limit of {MOST_BYTES // 2**20} MB.")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ConfigError('this is a workbook or an archive. Save the sheet as "CSV UTF-8".')
-    encoding = json.detect_encoding(content)  # UTF-8, 16 or 32, with or without a mark
+    encoding: str = json.detect_encoding(content)  # UTF-8, 16 or 32, with or without a mark
     # Excel's plain "CSV" on Windows has no mark. If any of it reads as UTF-8, it is damaged UTF-8 instead.
     if encoding == "utf-8" and content.decode(errors="ignore").isascii():
         encoding = "cp1252"
