@@ -100,7 +100,7 @@ def diagnose_agent(
     arms = {AVOIDING: pinned({}, exposure, release), VISITING: pinned({}, 1 - exposure, 1 - release)}
     arms |= {} if remedy is None else {REMEDY: pinned(remedy, exposure, release)}
     budget = run.plan.grid.steps[-1] - run.plan.grid.first_step if steps is None else steps
-    go_on = functools.partial(
+    go_on: Callable[..., Run] = functools.partial(
         fork, steps=budget, evaluations=EVALUATIONS, metrics={"actor": _actor}, **execution
     )
     exposed = go_on(run, arms)

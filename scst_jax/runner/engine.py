@@ -136,7 +136,7 @@ class _Trainer:
     def tally(self, group: int, history: History) -> Tally:
         """A fork begins with an empty one, which remembers whether its parent had failed."""
         empty = (*self.tallies[group][:2], np.int32(history.failed_step > 0))
-        return Tally(*history.tally or empty)  # type: ignore[arg-type]
+        return Tally(*history.tally or empty)
 
     def train(self, block: Block) -> None:
         if self.stop.is_set():

@@ -57,8 +57,8 @@ class TwoStepStudy(Study):
             {"seeds": 2, "steps": 2_048, "episodes": 256, "probes": 64, "ppo.num_envs": 128},
             "20 s, nearly all compilation",
         ),
-        "quick": Preset({"seeds": 8}, "1 min"),
-        "paper": Preset({}, "6 min"),
+        "quick": Preset({"seeds": 8}, "50 s"),
+        "paper": Preset({}, "5 min"),
     }
     sample_sizes = ("seeds", "comparator_seeds")
     swept: ClassVar = {

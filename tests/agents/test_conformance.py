@@ -50,7 +50,8 @@ def test_an_update_keeps_the_states_types(learner, x64):
 @pytest.mark.cpu
 def test_twenty_updates_equal_ten_and_ten_more_in_a_new_process(learner, twenty, tmp_path):
     train(learner, 10, out=tmp_path, report=False)
-    code = f"import scst_jax as s; s.resume({str(tmp_path)!r}, steps={20 * learner.steps_per_update}, report=False)"
+    steps = 20 * learner.steps_per_update
+    code = f"import scst_jax; scst_jax.resume({str(tmp_path)!r}, steps={steps}, report=False)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
     assert_same_run(scst.load(tmp_path), twenty)
 

@@ -13,7 +13,7 @@ CUES = np.array([[1.0, 0], [-1, 0]], np.float32)
 
 
 class Probe(envs.Env):
-    """Shows a random sign and the time. The last step pays `base + cued * sign + matched * (action's sign)`."""
+    """Shows a random sign and the time. The last step pays `base + cued * sign + matched * score`."""
 
     base: float = 0.0
     cued: float = 0.0
