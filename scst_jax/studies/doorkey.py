@@ -81,18 +81,17 @@ class DoorKeyStudy(Study):
         "paper": Preset({}, "4 h"),
     }
     sample_sizes = ("seeds", "conditions", "exposures", "encoders")
+    swept: ClassVar = {
+        f"ppo.{path}": "Choose among `conditions`"
+        for path in ("env", "network.rank", "entropy_coef", "interventions")
+    } | {"ppo.logged_info": "It measures the delivered exposure"}
 
     def validate(self) -> None:
+        super().validate()
         for field in ("conditions", "exposures", "encoders"):
             chosen = getattr(self, field)
             if not chosen or len(set(chosen)) < len(chosen):
                 raise ConfigError(f"{field} is {chosen}, but must hold one or more different names.")
-        for path in ("env", "network.rank", "entropy_coef", "interventions", "logged_info"):
-            value, default = (
-                functools.reduce(getattr, path.split("."), x) for x in (self.ppo, doorkey_ppo())
-            )
-            if value != default:
-                raise ConfigError(f"ppo.{path} is {value}, but the study sets it. Choose among `conditions`.")
         for name in self.conditions:
             if name not in CONDITIONS:
                 raise unknown("condition", name, CONDITIONS)

@@ -161,5 +161,5 @@ def test_bad_settings_are_named(ppo, message):
 
 @pytest.mark.slow
 def test_ppo_learns_the_small_grid():
-    run = scst.train(agents.doorkey_ppo(5), seeds=2, steps=131_072, evaluations=2, progress=False)
-    assert run.metrics["eval_return"].isel(step=-1).max() > 0.8
+    run = scst.train(agents.doorkey_ppo(5), seeds=2, steps=163_840, progress=False)
+    assert (run.metrics["eval_return"].max("step") > 0.9).all()
