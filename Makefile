@@ -7,7 +7,7 @@ demo: .venv/ready  ## Train 40 agents, and report the trap beside the paper's nu
 	$(BIN)/scst run two-step
 
 test: .venv/ready
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
 
 test-slow: .venv/ready  ## Learning checks and exhaustive cases.
 	$(BIN)/pytest -m slow

@@ -24,6 +24,13 @@ def private_compilation_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    """Each compiled program holds memory maps, and Linux allows a process only 65,530."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def compilations():
     """The names of the programs that XLA is asked for during a test."""
