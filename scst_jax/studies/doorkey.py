@@ -77,8 +77,8 @@ class DoorKeyStudy(Study):
             },
             "30 s, nearly all compilation",
         ),
-        "quick": Preset({"seeds": 2, "conditions": ("5x5-rank16", "5x5-rank128")}, "3 min, for 5x5 alone"),
-        "paper": Preset({}, "4 h"),
+        "quick": Preset({"seeds": 2, "conditions": ("5x5-rank16", "5x5-rank128")}, "2 min, for 5x5 alone"),
+        "paper": Preset({}, "4 h 30 min"),
     }
     sample_sizes = ("seeds", "conditions", "exposures", "encoders")
     swept: ClassVar = {
