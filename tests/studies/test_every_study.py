@@ -1,10 +1,18 @@
 import json
 
+import jax
 import pytest
 
 import scst_jax as scst
 from scst_jax import studies
 from scst_jax.envs.config import validate
+
+
+@pytest.fixture(autouse=True)
+def release_programs():
+    """One study compiles as much as a whole module of other tests."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)
