@@ -14,7 +14,8 @@ def cross_talk(
 ) -> Float[Array, "features features"]:
     """Jacobian cross-talk (Appendix J): the mean of (|d out_i / d in_j| + |d out_j / d in_i|) / 2.
 
-    `controller` maps each row of a batch, on its own, to one output for each feature.
+    `controller` maps each row of a batch, on its own, to one output for each feature. Input i carries
+    feature i, and any further inputs are nuisance.
     """
 
     def response(direction: Float[Array, " features"]) -> Float[Array, " features"]:
@@ -22,7 +23,8 @@ def cross_talk(
         return jnp.abs(change).mean(0)
 
     with jax.default_matmul_precision("highest"):
-        responses = jax.lax.map(response, jnp.eye(inputs.shape[-1], dtype=inputs.dtype))
+        features = jax.eval_shape(controller, inputs).shape[-1]
+        responses = jax.lax.map(response, jnp.eye(features, inputs.shape[-1], dtype=inputs.dtype))
     return (responses + responses.T) / 2
 
 

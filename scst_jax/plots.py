@@ -45,8 +45,9 @@ def curves(
             values = values.expand_dims("seed")
         if each_seed:
             faint = min(0.8, max(0.1, 6 / values.sizes["seed"]))
-            ax.plot(values["step"], values.transpose("step", "seed"), color=color, linewidth=0.7, alpha=faint)
-            ax.plot([], [], color=color, label=name)
+            lines = values.transpose("step", "seed")
+            ax.plot(values["step"], lines, color=color, linestyle=dash, linewidth=0.7, alpha=faint)
+            ax.plot([], [], color=color, linestyle=dash, label=name)
         elif values.size:
             estimate = stats.interval(values, resamples=1000, drop_failed=True)
             name += f" ({estimate.dropped} incomplete seeds left out)" if estimate.dropped else ""

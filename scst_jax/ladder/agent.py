@@ -13,6 +13,7 @@ from scst_jax.agents import PPO, PPOState
 from scst_jax.agents.fresh_actor import FreshActor, actor_probability, with_actor
 from scst_jax.envs import RouteControl
 from scst_jax.envs.config import ConfigError, Range, override, require, validate
+from scst_jax.runner.execution import Execution
 from scst_jax.runner.forks import Arm, fork
 from scst_jax.runner.rollouts import rollout
 from scst_jax.runner.run import Run
@@ -84,7 +85,12 @@ def diagnose_agent(
         raise ConfigError(f"avoided and preferred must be different routes, from 0 to {space.routes - 1}.")
     for name, value in {"exposure": exposure, "release": release}.items():
         require(name, value, Annotated[float, Range(1e-6, 0.5)])
+    if callable(ppo.learning_rate):
+        raise ConfigError("The run's learning-rate schedule may be spent. Fork it to a constant rate first.")
+    if len(run.coords.get("seed", ())) < 2:
+        raise ConfigError("diagnose_agent needs a run with at least two seeds, and preferably five.")
     validate(rules)
+    Execution.of(execution)  # `out`, for one, would reach all three forks.
     run = run.sel({name: labels[0] for name, labels in run.coords.items() if name != "seed"})
     read = functools.partial(_read, Labels(features, branch, error), (preferred, avoided), layer)
     read(

@@ -110,6 +110,9 @@ def _isolation(exposed: xr.Dataset, rules: Rules) -> Iterator[Check]:
     evidence = f"{seeds} seeds (at least 2 are needed); undefined in some: {', '.join(missing) or 'nothing'}"
     yield Check(1, "complete", seeds > 1 and not missing, evidence)
 
+    alike = int((exposed["collision"].diff("arm") == 0).sum())
+    yield Check(1, "trained", not alike, f"the exposures gave the very same code in {alike} seeds")
+
     low, high = np.diagonal(exposed["coactivation"].mean("seed").transpose("arm", ...).values, 0, 1, 2)
     mean = (low + high) / 2
     chance = 3 * np.sqrt(mean * (1 - mean) * float((1 / exposed["steps"].sum("seed")).sum()))

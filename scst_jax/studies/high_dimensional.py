@@ -16,7 +16,7 @@ from scst_jax.envs.config import ConfigError, Count, override, validate
 from scst_jax.reports import Picture, Table
 
 from .base import Preset, Study, Workspace
-from .claims import Claim, above, near
+from .claims import Claim, above, at_most, near
 
 RANKS = {16: (8, 16), 32: (8, 16, 32), 64: (32, 64)}
 CONTROLLERS = ("linear", "mlp")
@@ -24,7 +24,7 @@ TOLERANCES = {
     "route_probability": 0.15,
     "error_s": 0.03,
     "error_e": 0.03,
-    "gap": 0.03,
+    "gap": 0.5,  # Of E's base reward, which shrinks as the features grow.
     "sampled_return": 0.03,
 }
 
@@ -140,9 +140,16 @@ class HighDimensionalStudy(Study):
             for (quantity, tolerance), value in zip(TOLERANCES.items(), reported, strict=True):
                 name = "{}/n{}-k{}-{}-p{}".format(quantity, *labels)
                 measured = stats.interval(condition[quantity], drop_failed=True)
+                tolerance /= labels[0] - 2 if quantity == "gap" else 1
                 yield Claim(
                     name, "Table 14", quantity.replace("_", " "), value, measured, near(value, tolerance)
                 )
+
+        gaps = [each["gap"] for labels, each in self._conditions(results) if not _reverses(*labels)]
+        if gaps:
+            what = "runs with a negative gap, other than from the low start at 16 features and rank 8"
+            negative = float(np.sum(np.array(gaps) < 0))
+            yield Claim("no-other-reversal", "Appendix O", what, 0.0, negative, at_most(0))
 
         # Comparisons within a seed are not independent, so these are shares without an interval.
         returns = results["sampled_return"]
@@ -191,3 +198,8 @@ class HighDimensionalStudy(Study):
             "Left, as in the paper's Figure 8: each seed's final return, and the mean with its 95% interval."
         )
         yield Picture("capacity", figure, caption)
+
+
+def _reverses(features: int, rank: int, _: str, start: float) -> bool:
+    """Whether the paper saw any negative gap in this condition."""
+    return (features, rank, start) == (16, 8, 0.1)

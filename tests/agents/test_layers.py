@@ -49,7 +49,7 @@ def test_a_factored_input_with_context_gives_the_plain_layer(rank):
 
 
 def test_cross_talk_is_the_symmetrised_mean_absolute_jacobian():
-    weights, x = RNG.normal(size=(3, 3)), RNG.normal(size=(50, 3))
-    jacobians = np.abs(np.cos(x @ weights)[:, None, :] * weights).mean(0)
+    weights, x = RNG.normal(size=(5, 3)), RNG.normal(size=(50, 5))
+    jacobians = np.abs(np.cos(x @ weights)[:, None, :] * weights[:3]).mean(0)
     found = cross_talk(lambda x: jnp.sin(x @ weights), jnp.asarray(x))
     np.testing.assert_allclose(found, (jacobians + jacobians.T) / 2, rtol=1e-5)

@@ -34,6 +34,11 @@ def test_unmatched_feature_frequencies_are_invalid():
     assert (verdict.outcome, verdict.checks[-1].name) == ("measurement invalid", "matched frequencies")
 
 
+def test_exposures_that_changed_nothing_are_invalid(supported):
+    data = supported.measurements
+    assert ladder.climb(data.assign(collision=0 * data["collision"] + 1)).checks[-1].name == "trained"
+
+
 @pytest.mark.parametrize(
     ("variable", "phase", "value", "outcome"),
     [
@@ -127,6 +132,7 @@ def test_an_untrained_agent_is_invalid_and_mistakes_are_named():
     for changes, message in [
         ({"branch": lambda info: 0}, "never gave 1"),
         ({"avoided": 0}, "different routes"),
+        ({"out": "folder"}, "Unknown Execution field 'out'"),
     ]:
         with pytest.raises(scst.ConfigError, match=message):
             scst.diagnose_agent(run, **LABELS | changes)
