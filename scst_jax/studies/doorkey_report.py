@@ -129,6 +129,6 @@ def figures(results: xr.Dataset) -> Iterator[Picture]:
             titles = "success from native starts", "p(optimal action) at the unlocked door"
             for ax, title in zip(axes, titles, strict=True):
                 labels = [arm.replace("-", "\n") for arm in arms]
-                ax.set(title=f"{condition}: {title}", ylabel="", xticklabels=labels)
+                ax.set(title=f"{condition}: {title}", ylabel="", ylim=(-0.02, 1), xticklabels=labels)
         caption = "Each parent and its forks: every seed, and the mean with its 95% seed-bootstrap interval."
         yield Picture("forks", figure, caption)
