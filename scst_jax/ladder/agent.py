@@ -59,8 +59,8 @@ def diagnose_agent(
 ) -> Verdict:
     """Test whether a run avoids a route because of a superposition trap. The run is left unchanged.
 
-    Each seed is forked, and trained with its routes pinned so that `avoided` is rare, and again so that it is
-    common. Then a fresh actor takes over the routes. See docs/ladder.md.
+    Each seed is trained again from its initial weights, with its routes pinned so that `avoided` is rare, and
+    so that it is common. Then a fresh actor takes over the routes. See docs/ladder.md.
 
     Args:
         run: A finished PPO run with one learner, `RouteControl` actions, and preferably five seeds or more.
@@ -100,7 +100,11 @@ def diagnose_agent(
     def pinned(given: Any, exposure: float, release: float) -> dict[str, Any]:
         arm = Arm.read(REMEDY, given)
         network = FreshActor(override(ppo, arm.changes).network, preferred, avoided, exposure)
-        edit = functools.partial(_with_actor, release, arm.edit)
+
+        def edit(state: PPOState) -> PPOState:
+            # A trapped code is often a local optimum even under the other exposure, so both begin again.
+            return _with_actor(release, arm.edit, ppo.init(state.key))
+
         return arm.changes | {"network": network, "interventions": arm.interventions, "state": edit}
 
     arms = {AVOIDING: pinned({}, exposure, release), VISITING: pinned({}, 1 - exposure, 1 - release)}
