@@ -47,7 +47,7 @@ class SequentialStudy(Study):
             "1 min, nearly all compilation",
         ),
         "quick": Preset({"seeds": 2, "late_seeds": 0, "starts": (0.1,)}, "4 min"),
-        "paper": Preset({}, "1 h"),
+        "paper": Preset({}, "1.2 h"),
     }
     sample_sizes = ("seeds", "late_seeds", "starts")
     swept: ClassVar = {
