@@ -1,0 +1,30 @@
+"""Optional packages, imported when they are first used."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+from .config import ConfigError
+
+
+def locate(package: str, extra: str) -> Path:
+    """The folder of a package that comes with an extra, found without importing it."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise _missing(package, extra)
+    return Path(spec.submodule_search_locations[0])
+
+
+def need(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with an extra."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise _missing(error.name or module, extra) from error
+
+
+def _missing(package: str, extra: str) -> ConfigError:
+    return ConfigError(
+        f"This needs {package}, which is not installed. In a clone of scst-jax, run: pip install '.[{extra}]'"
+    )
