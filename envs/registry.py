@@ -4,6 +4,7 @@ from typing import Any
 
 from .base import Env
 from .config import ConfigError, override, unknown
+from .dmc import CartpoleSwingup, FingerTurnHard, HopperHop
 from .doorkey import DoorKey
 from .gymnax_adapter import from_gymnax, gymnax_names, make_gymnax
 from .sequential import Sequential
@@ -14,6 +15,9 @@ NATIVE: dict[str, type[Env]] = {
     "matching": Matching,
     "sequential": Sequential,
     "doorkey": DoorKey,
+    "dmc/cartpole-swingup": CartpoleSwingup,
+    "dmc/finger-turn-hard": FingerTurnHard,
+    "dmc/hopper-hop": HopperHop,
 }
 
 
