@@ -6,6 +6,7 @@ from .convolutions import Conv, flatten_images
 from .distributions import Categorical, Gaussian, RouteThenControl
 from .doorkey import doorkey_outcomes, doorkey_ppo, doorkey_probes
 from .episodes import episode_returns, force
+from .groups import GroupWeights, PhaseReplay
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
 from .layers import MLP, Dense, RankProjector
 from .learner import Agent, Average, Learner, Stream
@@ -18,6 +19,7 @@ from .ppo_data import PPOState
 from .ppo_losses import SquaredError, Standardize
 from .probes import Interference, cross_talk, interference
 from .routing import route_probability
+from .sac import SAC
 from .sequential import SequentialPolicy, measure_sequential, sequential_ppo
 from .starts import StartMixture
 from .two_step import TwoStepPolicy, measure_trap, two_step_ppo
@@ -26,6 +28,7 @@ __all__ = [
     "MLP",
     "PFO",
     "PPO",
+    "SAC",
     "Agent",
     "Average",
     "Batch",
@@ -37,6 +40,7 @@ __all__ = [
     "FlaxPolicy",
     "Freeze",
     "Gaussian",
+    "GroupWeights",
     "Interference",
     "Intervention",
     "Learner",
@@ -45,6 +49,7 @@ __all__ = [
     "MatchingPolicy",
     "OverlapPenalty",
     "PPOState",
+    "PhaseReplay",
     "Policy",
     "ProbeTask",
     "RankProjector",

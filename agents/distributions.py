@@ -55,8 +55,11 @@ class Gaussian(NamedTuple):
         return self.mean + jnp.exp(self.log_std) * normal if actions == "sample" else self.mean
 
     def log_prob(self, action: Float[Array, "*batch size"]) -> Float[Array, "*batch"]:
-        scaled = (action - self.mean) * jnp.exp(-self.log_std)
-        return -0.5 * (scaled**2).sum(-1) - (self.log_std + LOG_SQRT_TWO_PI).sum(-1)
+        return self.log_prob_of_draw((action - self.mean) * jnp.exp(-self.log_std))
+
+    def log_prob_of_draw(self, normal: Float[Array, "*batch size"]) -> Float[Array, "*batch"]:
+        """`log_prob(draw(normal))`, without the cancellation."""
+        return -0.5 * (normal**2).sum(-1) - (self.log_std + LOG_SQRT_TWO_PI).sum(-1)
 
     def entropy(self) -> Float[Array, "*batch"]:
         return jnp.broadcast_to((self.log_std + LOG_SQRT_TWO_PI + 0.5).sum(-1), self.mean.shape[:-1])

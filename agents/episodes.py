@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import reset_all, step_all, where
+from scst_jax.envs.batch import Episodes, reset_all, step_all, where
 from scst_jax.envs.spaces import RouteAction
 
-from .learner import Actions, Agent
+from .learner import Actions, Agent, Average, Metrics
 from .policies import repeat
 
 SEGMENT = 50
@@ -109,3 +109,19 @@ def episode_returns(
 
     start = begin(agent, key, episodes), jnp.zeros(episodes, jnp.float32), jnp.zeros(episodes, jnp.int32)
     return jax.lax.while_loop(lambda sums: sums[0].running.any(), segment, start)[1:]
+
+
+def evaluation(
+    agent: Agent, state: Any, key: PRNGKeyArray, episodes: int, actions: Actions
+) -> dict[str, Float[Array, ""]]:
+    """The metrics that every agent's `evaluate` reports."""
+    returns, lengths = episode_returns(agent, state, key, episodes, actions)
+    return {"eval_return": returns.mean(), "eval_length": lengths.mean()}
+
+
+def finished(episodes: Episodes, done: Bool[Array, "*batch"]) -> Metrics:
+    """The metrics that every agent reports of the training episodes that have just ended."""
+    return {
+        "train_return": Average(jnp.where(done, episodes.total_reward, 0).sum(), done.sum()),
+        "train_length": Average(jnp.where(done, episodes.length, 0).sum(), done.sum()),
+    }

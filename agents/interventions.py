@@ -34,6 +34,21 @@ class Batch(NamedTuple):
     key: PRNGKeyArray
 
 
+class Proposals(NamedTuple):
+    """A replay's own sampler."""
+
+    draw: Callable[[PRNGKeyArray, int], Int[Array, " count"]]
+    """`draw(key, count)` gives positions in the replay."""
+    look: Callable[[Int[Array, " count"]], Batch]
+    """The data at those positions; of a sequence, its first step."""
+
+
+def total(losses: Losses) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+    """The objective, and each term's mean as a metric."""
+    terms = {f"{name}_loss": jnp.mean(term) for name, term in losses.items()}
+    return sum(terms.values(), jnp.float32(0)), terms
+
+
 class Intervention(Config):
     """Base class. Each hook says what changes while the intervention is on; `Schedule` does the switching."""
 
@@ -54,6 +69,9 @@ class Intervention(Config):
         until = None if self.until is None else max(0, self.until - elapsed)
         return dataclasses.replace(self, start=max(0, self.start - elapsed), until=until, attached_at=update)
 
+    def uses(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Intervention, hook)
+
     def validate_for(self, env: Env) -> None:
         """Raise `ConfigError` if the intervention does not apply to this environment."""
 
@@ -69,6 +87,12 @@ class Intervention(Config):
         """Change the policy, in acting, learning and evaluation alike."""
         return distribution
 
+    def samples(
+        self, chosen: Int[Array, " batch"], proposals: Proposals, key: PRNGKeyArray
+    ) -> Int[Array, " batch"]:
+        """Change which positions of a replay make up a batch."""
+        return chosen
+
     def losses(self, losses: Losses, batch: Batch, slot: PyTree) -> Losses:
         """Add or reweight loss terms."""
         return losses
@@ -76,6 +100,13 @@ class Intervention(Config):
     def mask(self, changes: PyTree) -> PyTree:
         """Applied to the gradients, and again to the optimiser's updates."""
         return changes
+
+
+def refuse(learner: Config, interventions: Sequence[Intervention], hook: str, reason: str) -> None:
+    """Raise `ConfigError` if an intervention works through a hook that `learner` would never call."""
+    for each in interventions:
+        if each.uses(hook):
+            raise ConfigError(f"{type(each).__name__} does not apply to {type(learner).__name__}: {reason}.")
 
 
 class Schedule:
@@ -96,6 +127,13 @@ class Schedule:
         for intervention, on in self._entries:
             distribution = _switch(on, intervention.distribution(distribution), distribution)
         return distribution
+
+    def samples(self, proposals: Proposals, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
+        chosen = proposals.draw(jax.random.fold_in(key, 0), count)
+        for index, (intervention, on) in enumerate(self._entries, 1):
+            changed = intervention.samples(chosen, proposals, jax.random.fold_in(key, index))
+            chosen = _switch(on, changed, chosen)
+        return chosen
 
     def losses(self, losses: Losses, batch: Batch, slots: Sequence[PyTree]) -> Losses:
         for index, ((intervention, on), slot) in enumerate(zip(self._entries, slots, strict=True)):

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from scst_jax.envs.config import ConfigError
+from scst_jax.envs.config import ConfigError, unknown
+from scst_jax.envs.one_hot import OneHot
 
 NARROW = 16
 """Below this width, copying inputs side by side is cheaper than a second product."""
@@ -57,7 +59,9 @@ def matmul(x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs output
 
 def flatten(observation: PyTree) -> Float[Array, "batch features"]:
     """A batch of observations, dicts included, as one float vector each."""
-    leaves = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves(observation)]
+    parts = jax.tree.leaves(observation, is_leaf=lambda part: isinstance(part, OneHot))
+    arrays = [part.dense() if isinstance(part, OneHot) else part for part in parts]
+    leaves = [array.reshape(len(array), -1).astype(jnp.float32) for array in arrays]
     return jnp.concatenate(leaves, axis=-1)
 
 
@@ -72,26 +76,63 @@ def expand(x: Array | LowRank) -> Array:
     return x.coordinates @ x.basis if isinstance(x, LowRank) else x
 
 
+def layer_outputs(
+    module: nn.Module, variables: PyTree, inputs: tuple[PyTree, ...], batch: int
+) -> dict[str, Array]:
+    """Each layer's output by its path, such as `encoder` or `encoder/hidden_0`."""
+    _, captured = module.apply(variables, *inputs, capture_intermediates=True, mutable="intermediates")
+    layers = {}
+    for (*path, _), calls in traverse_util.flatten_dict(captured["intermediates"]).items():
+        output = calls[-1]
+        if isinstance(output, tuple) and not isinstance(output, LowRank):
+            output = output[-1]  # A recurrent cell returns its carry, then its output.
+        for suffix, value in output.items() if isinstance(output, dict) else [(None, output)]:
+            if path and isinstance(value, jax.Array | LowRank) and expand(value).shape[:1] == (batch,):
+                layers["/".join(path if suffix is None else [*path, suffix])] = expand(value)
+    return layers
+
+
+def named(layers: dict[str, Array], name: str) -> Array:
+    if name not in layers:
+        raise unknown("layer", name, layers)
+    return layers[name]
+
+
+Initializers = Callable[[int], tuple[nn.initializers.Initializer, nn.initializers.Initializer]]
+"""A layer's kernel and bias initialisers, given its number of inputs."""
+
+
+def torch_uniform(fan_in: int) -> tuple[nn.initializers.Initializer, nn.initializers.Initializer]:
+    """PyTorch's default for a linear layer."""
+
+    def uniform(key: PRNGKeyArray, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+        return jax.random.uniform(key, shape, dtype, -1, 1) / math.sqrt(fan_in)
+
+    return uniform, uniform
+
+
 class Dense(nn.Module):
-    """An orthogonally initialised layer over the concatenation of its inputs."""
+    """A layer over the concatenation of its inputs. A single `x` may serve a whole batch of `context`."""
 
     features: int
     activation: Callable[[Array], Array] | None = None
     gain: float = 1.0
+    initializers: Initializers | None = None
+    """The default is an orthogonal kernel with `gain`, and a zero bias."""
 
     @nn.compact
     def __call__(self, x: Array | LowRank, context: Array | None = None) -> Float[Array, "*batch features"]:
         x, basis = x if isinstance(x, LowRank) else (x, None)
         width = (x if basis is None else basis).shape[-1]
         fan_in = width + (0 if context is None else context.shape[-1])
-        weights = self.param(
-            "kernel", nn.initializers.orthogonal(self.gain), (fan_in, self.features), jnp.float32
-        )
-        bias = self.param("bias", nn.initializers.zeros, self.features, jnp.float32)
+        orthogonal = nn.initializers.orthogonal(self.gain), nn.initializers.zeros
+        kernel_init, bias_init = orthogonal if self.initializers is None else self.initializers(fan_in)
+        weights = self.param("kernel", kernel_init, (fan_in, self.features), jnp.float32)
+        bias = self.param("bias", bias_init, (self.features,), jnp.float32)
         kernel = weights[:width] if basis is None else basis @ weights[:width]
         if context is None:
             y = matmul(x, kernel) + bias
-        elif x.shape[-1] < NARROW:
+        elif x.shape[-1] < NARROW and x.shape[:-1] == context.shape[:-1]:
             joined = jnp.concatenate([x, context], axis=-1)
             y = matmul(joined, jnp.concatenate([kernel, weights[width:]])) + bias
         else:
@@ -105,11 +146,13 @@ class MLP(nn.Module):
     widths: Sequence[int]
     activation: Callable[[Array], Array] = tanh
     gain: float = math.sqrt(2)
+    initializers: Initializers | None = None
 
     @nn.compact
     def __call__(self, x: Any, context: Array | None = None) -> Float[Array, "*batch width"]:
         for index, width in enumerate(self.widths):
-            x, context = Dense(width, self.activation, self.gain, name=f"hidden_{index}")(x, context), None
+            layer = Dense(width, self.activation, self.gain, self.initializers, name=f"hidden_{index}")
+            x, context = layer(x, context), None
         return x
 
 

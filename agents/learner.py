@@ -35,6 +35,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 6
     MEASUREMENT = 7
     ROLLOUT = 8
+    LEARNING = 9
 
     def key(self, seed_key: PRNGKeyArray, counter: Int[ArrayLike, ""] = 0) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(seed_key, int(self)), counter)

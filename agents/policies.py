@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Env
@@ -16,7 +15,7 @@ from scst_jax.envs.config import Config, ConfigError, Count
 from scst_jax.envs.spaces import Box, Discrete, Space
 
 from .distributions import Categorical, Distribution, Gaussian, RouteThenControl, as_distribution
-from .layers import ACTIVATIONS, MLP, Head, Heads, LowRank, RankProjector, expand, flatten, tanh
+from .layers import ACTIVATIONS, MLP, Head, Heads, LowRank, RankProjector, flatten, layer_outputs, tanh
 
 
 class Output(NamedTuple):
@@ -73,6 +72,30 @@ def critic(x: Float[Array, "batch inputs"], widths: tuple[int, ...], activation:
     return Heads(name="value_head")(MLP(widths, activation, name="critic")(x), Head("value", 1))["value"]
 
 
+def action_heads(
+    features: Array | LowRank,
+    observation: PyTree,
+    space: Space,
+    initial_log_std: float,
+    head: Callable[[str, int], Head],
+    *others: Head,
+) -> tuple[Distribution, dict[str, Array]]:
+    """The distribution that any action space needs, from the layer `heads`, and every head's output."""
+
+    def gaussian(mean: Array) -> Gaussian:
+        return Gaussian(mean, Free(mean.shape[-1], initial_log_std, name="log_std")())
+
+    heads = Heads(name="heads")
+    if isinstance(space, Discrete):
+        y = heads(features, head("logits", space.size), *others)
+        return Categorical(y["logits"]), y
+    if isinstance(space, Box):
+        y = heads(features, head("mean", space.size), *others)
+        return gaussian(y["mean"]), y
+    y = heads(features, head("route", space.routes), head("control", space.controls), *others)
+    return RouteThenControl(Categorical(y["route"]), gaussian(y["control"]), observation["routing"]), y
+
+
 class Policy(Config):
     """A network and the way to run it. Unlike a bare flax module, its coefficients can be swept.
 
@@ -96,6 +119,10 @@ class Policy(Config):
     def initial_carry(self) -> PyTree:
         """The memory at the start of one episode."""
         return ()
+
+    def initial_carry_in(self, env: Env) -> PyTree:
+        """The same, for a policy whose memory takes its shape from the environment."""
+        return self.initial_carry()
 
     def forward(self, *inputs: PyTree, space: Space) -> tuple[Any, ...]:
         """`(distribution, value)` for a batch of observations."""
@@ -137,7 +164,10 @@ class Policy(Config):
         first: Bool[Array, "time batch"],
         space: Space,
     ) -> Output:
-        """Outputs for windows of steps, with time and batch merged. `first` clears the memory."""
+        """Outputs for windows of steps, with time and batch merged. `first` clears the memory.
+
+        A `carry` of None says that each window is one episode from its start.
+        """
         if not self.recurrent:
             return self.step(variables, carry, merge_leading(observations), space)[1]
 
@@ -148,24 +178,15 @@ class Policy(Config):
             )
             return carry, per_sample(output)
 
+        carry = repeat(self.initial_carry(), first.shape[1]) if carry is None else carry
         return merge_leading(jax.lax.scan(advance, carry, (observations, first))[1])
 
     def activations(
         self, variables: PyTree, carry: PyTree, observation: PyTree, space: Space
     ) -> dict[str, Array]:
         """Each layer's output by its path, such as `encoder` or `encoder/hidden_0`."""
-        _, captured = self.module(space).apply(
-            variables, *self._inputs(carry, observation), capture_intermediates=True, mutable="intermediates"
-        )
-        batch, layers = len(jax.tree.leaves(observation)[0]), {}
-        for (*path, _), calls in traverse_util.flatten_dict(captured["intermediates"]).items():
-            output = calls[-1]
-            if isinstance(output, tuple) and not isinstance(output, LowRank):
-                output = output[-1]  # A recurrent cell returns its carry, then its output.
-            for suffix, value in output.items() if isinstance(output, dict) else [(None, output)]:
-                if path and isinstance(value, jax.Array | LowRank) and expand(value).shape[:1] == (batch,):
-                    layers["/".join(path if suffix is None else [*path, suffix])] = expand(value)
-        return layers
+        batch = len(jax.tree.leaves(observation)[0])
+        return layer_outputs(self.module(space), variables, self._inputs(carry, observation), batch)
 
 
 class FlaxPolicy(Policy):
@@ -205,15 +226,5 @@ class MLPPolicy(Policy):
         if self.rank is not None:
             features = RankProjector(self.rank, name="projector")(features)
         value = critic(x, self.hidden, activation)
-
-        def gaussian(mean: Array) -> Gaussian:
-            return Gaussian(mean, Free(mean.shape[-1], self.initial_log_std, name="log_std")())
-
-        heads = Heads(name="heads")
-        if isinstance(space, Discrete):
-            return Categorical(heads(features, Head("logits", space.size, 0.01))["logits"]), value
-        if isinstance(space, Box):
-            return gaussian(heads(features, Head("mean", space.size, 0.01))["mean"]), value
-        y = heads(features, Head("route", space.routes, 0.01), Head("control", space.controls, 0.01))
-        route, control = Categorical(y["route"]), gaussian(y["control"])
-        return RouteThenControl(route, control, observation["routing"]), value
+        head = functools.partial(Head, gain=0.01)
+        return action_heads(features, observation, space, self.initial_log_std, head)[0], value

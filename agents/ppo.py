@@ -17,9 +17,10 @@ from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative, unkn
 from scst_jax.envs.registry import as_env
 
 from .distributions import draw_noise
-from .episodes import episode_returns
-from .interventions import Batch, Intervention, Schedule
-from .learner import Actions, Agent, Average, Metrics, Stream
+from .episodes import evaluation, finished
+from .interventions import Batch, Intervention, Schedule, refuse, total
+from .layers import named
+from .learner import Actions, Agent, Metrics, Stream
 from .minibatches import shuffles, take
 from .normalizer import Normalizer
 from .optimizer_states import hold, inherit
@@ -92,7 +93,7 @@ class PPO(Agent):
             )
         if self.network.recurrent and self.sequence_length == 1 < self.rollout_steps:
             raise ConfigError("The network has memory, which it cannot learn to use with sequence_length=1.")
-        moves_starts = any(type(each).starts is not Intervention.starts for each in self.interventions)
+        moves_starts = any(each.uses("starts") for each in self.interventions)
         if moves_starts and self.sequence_length == self.network.episode_length:
             raise ConfigError(
                 f"With sequence_length={self.sequence_length}, {type(self.network).__name__} takes a "
@@ -107,6 +108,9 @@ class PPO(Agent):
         self.network.validate_for(self.env)
         for intervention in self.interventions:
             intervention.validate_for(self.env)
+        refuse(
+            self, self.interventions, "samples", "it has no replay. GroupWeights reweights its minibatches"
+        )
 
     @property
     def steps_per_update(self) -> int:
@@ -127,8 +131,7 @@ class PPO(Agent):
         return state, played | learned
 
     def evaluate(self, state: PPOState, key: PRNGKeyArray) -> dict[str, Float[Array, ""]]:
-        returns, lengths = episode_returns(self, state, key, self.eval_episodes, self.eval_actions)
-        return {"eval_return": returns.mean(), "eval_length": lengths.mean()}
+        return evaluation(self, state, key, self.eval_episodes, self.eval_actions)
 
     def adopt(self, state: PPOState, iteration: Int[Array, ""], parent: Self) -> PPOState:
         """Keep all that fits. Episodes restart only if their shapes have changed."""
@@ -173,7 +176,7 @@ class PPO(Agent):
     # Acting
 
     def initial_carry(self) -> PyTree:
-        return self.network.initial_carry()
+        return self.network.initial_carry_in(self.env)
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> PyTree:
         return draw_noise(self.env.action_space, key, shape)
@@ -258,21 +261,20 @@ class PPO(Agent):
         following = jnp.concatenate([value[1:], values(carry, episodes.observation)[None]])
         next_value = jnp.where(trajectory.truncated, at_cut, following)
 
-        done = trajectory.terminated | trajectory.truncated
-        metrics: Metrics = {
-            "train_return": Average(jnp.where(done, ended.total_reward, 0).sum(), done.sum()),
-            "train_length": Average(jnp.where(done, ended.length, 0).sum(), done.sum()),
-        }
-        for name in self.logged_info:
-            if name not in trajectory.info:
-                raise unknown("info label", name, trajectory.info)
-            metrics[f"train_{name}"] = trajectory.info[name].mean(dtype=jnp.float32)
+        metrics = finished(ended, trajectory.terminated | trajectory.truncated)
+        metrics |= self._logged(trajectory)
         normalizer = state.normalizer and state.normalizer.update(merge_leading(raw))
         state = state._replace(episodes=episodes, carry=carry, normalizer=normalizer, iteration=iteration)
         return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
 
+    def _logged(self, trajectory: Trajectory) -> Metrics:
+        for name in self.logged_info:
+            if name not in trajectory.info:
+                raise unknown("info label", name, trajectory.info)
+        return {f"train_{name}": trajectory.info[name].mean(dtype=jnp.float32) for name in self.logged_info}
+
     def _scan(
-        self, advance: Callable[..., Any], start: tuple[Episodes, PyTree], inputs: PyTree
+        self, advance: Callable[..., Any], start: tuple[Any, PyTree], inputs: PyTree
     ) -> tuple[Any, ...]:
         """Scan over the rollout, also keeping the policy's memory at the start of each window."""
         if not self.network.recurrent:
@@ -355,21 +357,19 @@ class PPO(Agent):
             "entropy": -self.entropy_coef * entropy,
         }
         losses = schedule.losses(losses, self._batch(state, params, t, minibatch.key), state.slots)
-        terms = {f"{name}_loss": jnp.mean(term) for name, term in losses.items()}
+        objective, terms = total(losses)
         diagnostics = {
             "entropy": entropy.mean(),
             "approx_kl": (ratio - 1 - log_ratio).mean(),
             "clip_fraction": (jnp.abs(ratio - 1) > self.clip).mean(dtype=jnp.float32),
         }
-        return sum(terms.values(), jnp.float32(0)), terms | diagnostics
+        return objective, terms | diagnostics
 
     def _batch(self, state: PPOState, params: PyTree, trajectory: Trajectory, key: PRNGKeyArray) -> Batch:
         def layer(name: str, params: PyTree, seen: PyTree) -> Array:
             carry = repeat(self.initial_carry(), len(jax.tree.leaves(seen)[0]))
-            layers = self.network.activations(_variables(state, params), carry, seen, self.env.action_space)
-            if name not in layers:
-                raise unknown("layer", name, layers)
-            return layers[name]
+            variables = _variables(state, params)
+            return named(self.network.activations(variables, carry, seen, self.env.action_space), name)
 
         observation, info = merge_leading((trajectory.observation, trajectory.info))
         return Batch(params, state.params, observation, info, layer, key)

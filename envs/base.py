@@ -33,6 +33,11 @@ class Env(Config):
         """The step at which evaluation gives up on an episode that has not ended."""
         return 10_000
 
+    @property
+    def can_terminate(self) -> bool:
+        """False if only a time limit ends episodes, which spares a world model from predicting their end."""
+        return True
+
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
         """Start an episode: returns the state and its observation, each any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} must define reset(key).")

@@ -1,0 +1,79 @@
+"""Give rare groups of samples more of a learner's fitting: Appendices Q and R of the traps paper."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from scst_jax.envs.config import ConfigError, Count, Fraction, Range, unknown
+
+from .interventions import Batch, Intervention, Losses, Proposals
+
+
+def balancing_weights(
+    labels: Int[Array, " samples"], mixing: Float[ArrayLike, ""], cap: Float[ArrayLike, ""] | None = None
+) -> Float[Array, " samples"]:
+    """w = (1 - rho) + rho / (K mu), for a sample whose group is the share mu of them all, among K groups.
+
+    The weights have mean 1. rho is `mixing`, lowered as far as it takes to keep every weight within `cap`.
+    """
+    ordered = jnp.sort(labels)
+    sizes = jnp.searchsorted(ordered, labels, "right") - jnp.searchsorted(ordered, labels, "left")
+    groups = 1 + (ordered[1:] != ordered[:-1]).sum(dtype=jnp.float32)
+    excess = len(labels) / (groups * sizes.astype(jnp.float32)) - 1
+    if cap is not None:
+        mixing = jnp.minimum(mixing, (cap - 1) / jnp.maximum(excess.max(), 1e-6))
+    return 1 + mixing * excess
+
+
+class Grouped(Intervention):
+    """Base of the interventions that sort samples into groups."""
+
+    group: str | Callable[[Batch], Any] = "phase"
+    """A label in the environment's `info`, or a function that gives each sample of a batch an integer."""
+    mixing: Fraction = 0.25
+    """The most fitting mass that is shared equally among the occupied groups."""
+    cap: Annotated[float, Range(1)] | None = 4.0
+    """The most that a sample may count, against a uniform one."""
+
+    def weights(self, batch: Batch) -> Float[Array, " batch"]:
+        if isinstance(self.group, str) and self.group not in batch.info:
+            raise unknown("info label", self.group, batch.info)
+        labels = jnp.asarray(batch.info[self.group] if isinstance(self.group, str) else self.group(batch))
+        samples = len(jax.tree.leaves(batch.observation)[0])
+        if labels.shape != (samples,) or labels.dtype.kind not in "biu":
+            raise ConfigError(
+                f"{type(self).__name__}'s group gives {labels.dtype}{list(labels.shape)} for {samples} "
+                "samples, but must give each sample one integer or boolean."
+            )
+        return balancing_weights(labels.astype(jnp.int32), self.mixing, self.cap)
+
+
+class PhaseReplay(Grouped):
+    """Draw each batch from a larger pool of the replay's own proposals, in favour of the rare groups.
+
+    No importance weight undoes this: it changes the distribution that is fitted.
+    """
+
+    pool: Count = 4
+    """Batches in the pool."""
+
+    def samples(
+        self, chosen: Int[Array, " batch"], proposals: Proposals, key: PRNGKeyArray
+    ) -> Int[Array, " batch"]:
+        pool_key, key = jax.random.split(key)
+        pool = jnp.concatenate([chosen, proposals.draw(pool_key, (self.pool - 1) * len(chosen))])
+        return jax.random.choice(key, pool, chosen.shape, p=self.weights(proposals.look(pool)))
+
+
+class GroupWeights(Grouped):
+    """Multiply each sample's losses by its group's weight within the batch."""
+
+    def losses(self, losses: Losses, batch: Batch, slot: PyTree) -> Losses:
+        weights = self.weights(batch)
+        return {
+            name: weights * term if jnp.shape(term) == weights.shape else term
+            for name, term in losses.items()
+        }

@@ -1,0 +1,54 @@
+"""One replay buffer for transitions and for sequences."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from .minibatches import take
+
+
+class Replay(NamedTuple):
+    """A ring of rows, each of which holds one step of every environment.
+
+    It keeps no cursor: callers pass how many rows have been `written`. That number is the same for all
+    seeds, so under `vmap` a write stays a small copy in place. A position is `row * envs + env`.
+    """
+
+    rows: PyTree
+    """Leaves of shape (capacity, envs, ...)."""
+
+    @classmethod
+    def empty(cls, row: PyTree, capacity: int) -> Self:
+        """`row` gives the shapes, (envs, ...)."""
+        return cls(jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The capacity in rows, and the number of environments."""
+        return jax.tree.leaves(self.rows)[0].shape[:2]
+
+    def add(self, row: PyTree, written: Int[Array, ""]) -> Self:
+        """Store the row that follows the first `written`, over the oldest once the ring is full."""
+
+        def store(rows: Array, new: Array) -> Array:
+            return jax.lax.dynamic_update_index_in_dim(rows, new, written % len(rows), 0)
+
+        return type(self)(jax.tree.map(store, self.rows, row))
+
+    def draw(
+        self, key: PRNGKeyArray, count: int, written: Int[Array, ""], length: int = 1
+    ) -> Int[Array, " count"]:
+        """Uniform starts of `length` steps in a row, none of which joins the newest row to the oldest."""
+        capacity, envs = self.shape
+        kept = jnp.minimum(written, capacity)
+        offsets = jax.random.randint(key, (count,), 0, (kept - length + 1) * envs, jnp.int32)
+        return (offsets + (written - kept) % capacity * envs) % (capacity * envs)
+
+    def read(self, starts: Int[Array, "*batch"], length: int = 1) -> PyTree:
+        """The steps from each start on, with leaves of shape (length, *batch, ...)."""
+        capacity, envs = self.shape
+        steps = jnp.arange(length, dtype=jnp.int32).reshape(-1, *[1] * starts.ndim)
+        positions = (starts + steps * envs) % (capacity * envs)
+        return jax.tree.map(lambda x: take(x.reshape(-1, *x.shape[2:]), positions, 0), self.rows)
