@@ -3,6 +3,7 @@
 Results are numbered as in the paper on self-confirming superposition traps; docs/theory.md maps them.
 """
 
+from . import fiber
 from .actors import Interventions
 from .blocks import block_encoder, block_losses
 from .bounds import lower_bound
@@ -114,6 +115,7 @@ __all__ = [
     "estimate_frequencies",
     "estimate_laws",
     "exact_flow",
+    "fiber",
     "finite_rate_flow",
     "fit_code",
     "fitting_weights",
