@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import agents, envs, ladder, plots, stats, studies, theory
+    from . import agents, analysis, envs, ladder, plots, stats, studies, theory
     from .envs.config import Config, ConfigError
     from .ladder import diagnose_agent
     from .runner.directory import StorageError
@@ -25,6 +25,7 @@ __all__ = [
     "Run",
     "StorageError",
     "agents",
+    "analysis",
     "diagnose_agent",
     "envs",
     "fork",

@@ -1,0 +1,42 @@
+"""The rule that leaves out episodes in which an agent is stuck."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from scst_jax.envs.config import ConfigError, Fraction, require
+
+
+def stuck_steps(positions: Any, blocked: Any) -> Bool[np.ndarray, "episodes time *agents"]:
+    """The steps on which an agent stayed in place although its partner did not block it.
+
+    `blocked` is (episodes, time) or (episodes, time, agents). `positions` has one more step, as it includes
+    the start, and a last axis of coordinates.
+    """
+    positions, blocked = np.asarray(positions), np.asarray(blocked, bool)
+    if blocked.ndim < 2 or positions.shape[:-1] != (len(blocked), blocked.shape[1] + 1, *blocked.shape[2:]):
+        raise ConfigError(
+            f"positions has shape {positions.shape} and blocked has {blocked.shape}, but they must be "
+            "(episodes, time + 1, ..., coordinates) and (episodes, time, ...)."
+        )
+    return (positions[:, 1:] == positions[:, :-1]).all(axis=-1) & ~blocked
+
+
+def degenerate_episodes(stuck: Any, *, fraction: float = 0.01) -> Bool[np.ndarray, " episodes"]:
+    """The episodes in which any one agent is stuck, without a break, for more than `fraction` of the steps.
+
+    `stuck` is (episodes, time) or (episodes, time, agents). The default suits 500 steps, where it means a run
+    of 6. At 100 steps it means a run of 2, which nearly every episode of random play has.
+    """
+    require("fraction", fraction, Fraction)
+    stuck = np.asarray(stuck)
+    if stuck.ndim not in (2, 3) or stuck.dtype != bool or not stuck.size:
+        raise ConfigError(
+            "stuck must be booleans of shape (episodes, time) or (episodes, time, agents), "
+            f"but is {stuck.dtype} of shape {stuck.shape}."
+        )
+    stuck = np.atleast_3d(stuck)
+    time = np.arange(1, stuck.shape[1] + 1)[:, None]
+    runs = time - np.maximum.accumulate(np.where(stuck, 0, time), axis=1)
+    return runs.max(axis=(1, 2)) / stuck.shape[1] > fraction

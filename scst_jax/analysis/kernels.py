@@ -1,0 +1,97 @@
+"""The heavy arithmetic of the nulls, compiled. Inputs are standardised, so float32 is enough."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+UNITS_AT_ONCE = 32
+LANCZOS_STEPS = 32
+
+Products = Float[Array, "draws x_units y_units"]
+
+
+def _dot(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:
+    return jnp.einsum(subscripts, first, second, precision="highest")
+
+
+@jax.jit
+def permuted_products(
+    x: Float[Array, "episodes time x_units"],
+    y: Float[Array, "episodes time y_units"],
+    orders: Int[Array, "draws episodes"],
+) -> Products:
+    """X'Y for each order of y's episodes, from the product of every pair of episodes, computed once."""
+    episodes, time, units = x.shape
+    width = min(units, UNITS_AT_ONCE)  # So that the pairs' products stay in the cache.
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -units % width))).reshape(episodes, time, -1, width)
+    wide = y.transpose(1, 0, 2).reshape(time, -1)
+
+    def some_units(part: Float[Array, "episodes width time"]) -> Array:
+        pairs = _dot("at,tb->ab", part.reshape(-1, time), wide).reshape(episodes, width, episodes, -1)
+
+        def draw(order: Array) -> Array:
+            picks = (jax.lax.dynamic_index_in_dim(pairs[i], order[i], 1, False) for i in range(episodes))
+            return sum(picks, jnp.zeros((), x.dtype))
+
+        return jax.lax.map(draw, orders)
+
+    parts = jax.lax.map(some_units, x.transpose(2, 0, 3, 1))
+    return parts.swapaxes(0, 1).reshape(len(orders), -1, y.shape[2])[:, :units]
+
+
+@jax.jit
+def flipped_products(
+    x: Float[Array, "episodes time x_units"],
+    y: Float[Array, "episodes time y_units"],
+    signs: Float[Array, "draws episodes"],
+) -> Products:
+    """X'Y for each choice of a sign for each episode."""
+    return _dot("de,epq->dpq", signs, _dot("etp,etq->epq", x, y))
+
+
+@jax.jit
+def shifted_products(
+    x: Float[Array, "episodes time x_units"],
+    y: Float[Array, "episodes time y_units"],
+    offsets: Int[Array, "draws episodes"],
+) -> Products:
+    """X'Y for each choice of a circular shift for each of y's episodes."""
+    tall = x.reshape(-1, x.shape[2]).T
+
+    def draw(shifts: Array) -> Array:
+        shifted = jax.vmap(lambda episode, shift: jnp.roll(episode, shift, axis=0))(y, shifts)
+        return _dot("pn,nq->pq", tall, shifted.reshape(-1, y.shape[2]))
+
+    return jax.lax.map(draw, offsets)
+
+
+def top_singular_values(products: Products, skip: int) -> Float[np.ndarray, " draws"]:
+    """The largest singular value of each matrix without its first `skip` rows and columns."""
+    if min(products.shape[1:]) - skip <= LANCZOS_STEPS:
+        return np.linalg.svd(np.asarray(products)[:, skip:, skip:], compute_uv=False)[:, 0].astype(np.float64)
+    start = np.random.default_rng(0).standard_normal(products.shape[2], np.float32)
+    diagonal, below = np.asarray(_lanczos(products, start, skip), np.float64)
+    identity = np.eye(LANCZOS_STEPS)
+    lower = diagonal[:, None] * identity + below[:, None] * np.eye(LANCZOS_STEPS, k=-1)
+    return np.sqrt(np.linalg.eigvalsh(lower)[:, -1].clip(0))
+
+
+@jax.jit
+def _lanczos(products: Products, start: Array, skip: int) -> Float[Array, "2 draws steps"]:
+    """The tridiagonal form of M'M. Its top eigenvalue converges with no reorthogonalisation (Paige 1980)."""
+    rows, columns = (jnp.arange(size) >= skip for size in products.shape[1:])
+    start = start * columns / jnp.linalg.norm(start * columns)
+
+    def tridiagonal(matrix: Array) -> Array:
+        def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+            vector, behind = carry
+            image = _dot("pq,q->p", matrix, vector) * rows
+            diagonal = jnp.sum(image**2)
+            ahead = _dot("p,pq->q", image, matrix) * columns - diagonal * vector - behind
+            below = jnp.linalg.norm(ahead)
+            return (ahead / jnp.where(below > 0, below, 1), below * vector), jnp.stack([diagonal, below])
+
+        return jax.lax.scan(step, (start, jnp.zeros_like(start)), length=LANCZOS_STEPS)[1]
+
+    return jax.lax.map(tridiagonal, products).transpose(2, 0, 1)

@@ -1,0 +1,106 @@
+"""What is left of activity without its means and covariates."""
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from jaxtyping import Bool, Float
+
+from scst_jax.envs.config import ConfigError
+
+from .recordings import Activity, Mask, Recordings, read, rows
+
+ROUNDING = 1e-6
+"""Variation below this share of a unit's size is taken for rounding error: about eight float32 steps."""
+
+
+def time_locked_residuals(x: Any, *, mask: Any = None, drop_missing: bool = False) -> Activity:
+    """Each episode minus the mean over episodes at the same step and unit. Left-out steps are NaN."""
+    data = read({"x": x}, mask, None, drop_missing)
+    if len(data.mask) < 2:
+        raise ConfigError("Time-locked means need at least 2 episodes, in an (episodes, time, units) array.")
+    return data.as_given(rows(centered(data.arrays["x"], data.mask, True), data.mask), np.nan)
+
+
+def centered(values: Activity, mask: Mask, time_locked: bool) -> Activity:
+    """Without each unit's mean, at each step or overall. Masked steps are zero, before and after."""
+    axes = (0,) if time_locked else (0, 1)
+    # Float64 for the long sum alone: one over episodes is short.
+    total = values.sum(axes, None if time_locked else np.float64)
+    result = values - (total / np.maximum(mask.sum(axes), 1)[..., None]).astype(values.dtype)
+    result[~mask] = 0
+    return result
+
+
+def covariate_basis(covariates: Activity, mask: Mask, time_locked: bool) -> Activity:
+    """Orthonormal columns that span the centred covariates. Constant and redundant ones add none."""
+    if not covariates.shape[2]:
+        return covariates
+    columns = centered(covariates.astype(np.float64), mask, time_locked).reshape(mask.size, -1)
+    sizes = np.linalg.norm(columns, axis=0)
+    varying = sizes > 1e-12 * np.sqrt(squares(covariates))
+    return scipy.linalg.orth(columns[:, varying] / sizes[varying], ROUNDING).reshape(*mask.shape, -1)
+
+
+def residuals(values: Activity, basis: Activity, mask: Mask, time_locked: bool) -> Activity:
+    """Least-squares residuals from the means and the covariates' basis together."""
+    result = centered(values, mask, time_locked)
+    if basis.shape[2]:
+        basis = basis.astype(values.dtype)
+        result -= basis @ np.tensordot(basis, result, ((0, 1), (0, 1)))
+    return result
+
+
+def squares(values: Activity) -> Float[np.ndarray, " units"]:
+    """Each unit's sum of squares."""
+    return np.einsum("etu,etu->eu", values, values).sum(axis=0, dtype=np.float64)
+
+
+def varying_residuals(
+    data: Recordings, name: str, basis: Activity, time_locked: bool
+) -> tuple[Activity, Bool[np.ndarray, " units"]]:
+    """The residuals of the units that still vary, and which units those are."""
+    values = data.arrays[name]
+    result = residuals(values, basis, data.mask, time_locked)
+    varying = squares(result) > ROUNDING**2 * squares(values)
+    if not varying.any():
+        removed = ["time-locked means"] * time_locked + ["covariates"] * bool(basis.shape[2])
+        after = f" once the {' and '.join(removed)} are removed" if removed else ""
+        raise ConfigError(f"Every unit of {name} is constant{after}, so the result is undefined.")
+    return result if varying.all() else result[..., varying], varying
+
+
+def recursive_residuals(values: Activity, basis: Activity, mask: Mask, time_locked: bool) -> Activity:
+    """Each episode's standardised error of prediction from the earlier ones (Brown, Durbin and Evans 1975).
+
+    Ordinary residuals sum to zero, which ties the episodes together. These have the same total
+    cross-products, but leave uncorrelated episodes uncorrelated.
+    """
+    if time_locked:
+        values, basis = _helmert(values, mask), _helmert(basis, mask)
+    else:
+        basis = np.concatenate([basis, mask[..., None] / np.sqrt(mask.sum())], axis=2)
+    if not (count := basis.shape[2]):
+        return values
+    result = np.empty_like(values)
+    gram, moments = 1e-10 * np.eye(count), np.zeros((count, values.shape[2]))
+    for episode, (design, observed) in enumerate(zip(basis, values, strict=True)):
+        whitening = np.linalg.inv(np.linalg.cholesky(gram))
+        directions, spread, turn = np.linalg.svd(design @ whitening.T, full_matrices=False)
+        shrink = 1 / np.sqrt(1 + spread[:, None] ** 2)
+        predicted = spread[:, None] * (turn @ whitening @ moments)
+        result[episode] = observed + directions @ (
+            (shrink - 1) * (directions.T @ observed) - shrink * predicted
+        )
+        gram, moments = gram + design.T @ design, moments + design.T @ observed
+    return result
+
+
+def _helmert(values: Activity, mask: Mask) -> Activity:
+    """Recursive residuals from a mean at each step."""
+    result, total = np.empty_like(values), np.zeros_like(values[0])
+    for episode, earlier in enumerate((np.cumsum(mask, axis=0) - mask)[..., None].astype(values.dtype)):
+        weight = mask[episode, :, None] * np.sqrt(earlier / (earlier + 1))
+        result[episode] = weight * (values[episode] - total / np.maximum(earlier, 1))
+        total += values[episode]
+    return result

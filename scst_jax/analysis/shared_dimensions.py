@@ -1,0 +1,215 @@
+"""Partial least squares correlation: the dimensions along which two recordings covary."""
+
+import math
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from scst_jax.envs.config import ConfigError, Natural, Range, require
+
+from . import nulls, resampling, significance
+from .nulls import Null
+from .recordings import Activity, Recordings, Usage, read, rows
+from .residuals import covariate_basis, residuals, squares, varying_residuals
+from .significance import Draws, Values, Verdict
+
+Test = Literal["step-down", "report", "paper"]
+MOST_NULL_ENTRIES = 2**28
+
+
+class SharedDimensions(NamedTuple):
+    """What `plsc` found. Dimensions are in order of covariance, as many as the fewer varying units."""
+
+    top_correlation: float
+    significant: int | None
+    """The number of dimensions that pass the test. None if there were no draws."""
+    correlations: Values
+    """Of each dimension's two scores, on held-out data unless `held_out=False`."""
+    in_sample_correlations: Values
+    singular_values: Values
+    """Of the matrix of correlations between x's units and y's."""
+    p_values: Values
+    null: Draws
+    """The singular values that each dimension was tested against."""
+    null_correlations: Draws | None
+    """In-sample correlations under the null, with `test="paper"` only."""
+    null_kind: Null
+    x_loadings: Float[np.ndarray, "x_units dims"]
+    """Orthonormal, for standardised units. Left-out units have zeros."""
+    y_loadings: Float[np.ndarray, "y_units dims"]
+    x_scores: Float[np.ndarray, "*steps dims"]
+    """In-sample, laid out as x was. Left-out steps are NaN."""
+    y_scores: Float[np.ndarray, "*steps dims"]
+    x_scale: Float[np.ndarray, " x_units"]
+    """The standard deviations that the residuals were divided by. Left-out units have ones."""
+    y_scale: Float[np.ndarray, " y_units"]
+    usage: Usage
+
+    def __repr__(self) -> str:
+        return (
+            f"SharedDimensions(top_correlation={self.top_correlation:.4g}, significant={self.significant}, "
+            f"null_kind={self.null_kind!r}, usage={self.usage})"
+        )
+
+
+def plsc(
+    x: Any,
+    y: Any,
+    *,
+    key: PRNGKeyArray,
+    mask: Any = None,
+    covariates: Any = None,
+    drop_missing: bool = False,
+    remove_time_locked: bool = True,
+    held_out: bool = True,
+    folds: int = 5,
+    null: Null | None = None,
+    min_shift: int = 0,
+    test: Test = "step-down",
+    draws: int = 200,
+    alpha: float = 0.05,
+) -> SharedDimensions:
+    """The singular value decomposition of the correlations between x's units and y's, and its test.
+
+    The report's procedure is `held_out=False, test="report"`, with `remove_time_locked=False` for its raw
+    variant. The paper's is `remove_time_locked=False, held_out=False, test="paper", null="shift",
+    min_shift=30, draws=2000`.
+
+    Args:
+        remove_time_locked: Subtract the mean over episodes at each step, if there are several episodes.
+        held_out: Score the correlations on episodes, or blocks of time, that the loadings were not fitted
+            on. This needs 4 episodes.
+        null: "episodes" permutes y's episodes, "signs" flips their signs, "shift" turns all of y in a circle
+            and "episode-shifts" turns each episode. The default is "signs" with masked steps or covariates,
+            and otherwise "episodes", or "shift" for one recording.
+        min_shift: The smallest circular shift. Above 0 the test is no longer exact.
+        test: "step-down" counts the leading run, each dimension against the null's largest value without the
+            earlier ones. "report" counts all that exceed the null at their rank. "paper" counts the leading
+            run that does so, at alpha / 2, in both singular value and correlation.
+        draws: Of the null. With 0 there is no test, which needs fewer episodes and far less time.
+    """
+    require("null", null, Null | None)
+    require("test", test, Test)
+    require("folds", folds, Annotated[int, Range(2)])
+    require("alpha", alpha, Annotated[float, Range(1e-6, 0.5)])
+    require("draws", draws, Natural)
+    require("min_shift", min_shift, Natural)
+    rng = resampling.generator(key)
+    data = read({"x": x, "y": y}, mask, covariates, drop_missing)
+    time_locked = remove_time_locked and len(data.mask) > 1
+    null = null or nulls.default_null(data)
+    _require_enough(data, null, test, draws, alpha, time_locked, held_out)
+
+    basis, steps = covariate_basis(data.covariates, data.mask, time_locked), int(data.mask.sum())
+    first, second = (_standardize(data, name, basis, time_locked) for name in "xy")
+    left, values, right = np.linalg.svd(_product(first.values, second.values))
+    x_scores, y_scores, dims = _project(first.values, left), _project(second.values, right.T), len(values)
+    in_sample = significance.correlation(values, squares(x_scores)[:dims] * squares(y_scores)[:dims])
+    scored = _held_out(first.values, second.values, data, time_locked, folds) if held_out else in_sample
+
+    verdict = Verdict(None, np.full(dims, np.nan), np.empty((0, dims)))
+    if draws:
+        options: Any = {"time_locked": time_locked, "min_shift": min_shift, "draws": draws, "rng": rng}
+        products = nulls.null_products(null, x_scores, y_scores, data, basis, **options)
+        if test == "step-down":
+            verdict = significance.step_down(values, products, alpha)
+        elif test == "report":
+            verdict = significance.rank_by_rank(values, products, alpha)
+        else:
+            grams = _product(x_scores, x_scores), _product(y_scores, y_scores)
+            verdict = significance.value_and_correlation(values, in_sample, products, grams, alpha)
+    return SharedDimensions(
+        top_correlation=float(scored[0]),
+        significant=verdict.significant,
+        correlations=scored,
+        in_sample_correlations=in_sample,
+        singular_values=values / steps,
+        p_values=verdict.p_values,
+        null=verdict.null / steps,
+        null_correlations=verdict.null_correlations,
+        null_kind=null,
+        x_loadings=first.for_all_units(left[:, :dims], 0),
+        y_loadings=second.for_all_units(right.T[:, :dims], 0),
+        x_scores=data.as_given(rows(x_scores, data.mask)[:, :dims], np.nan),
+        y_scores=data.as_given(rows(y_scores, data.mask)[:, :dims], np.nan),
+        x_scale=first.for_all_units(first.scale, 1),
+        y_scale=second.for_all_units(second.scale, 1),
+        usage=data.usage(x=first.varying, y=second.varying),
+    )
+
+
+class _Standardized(NamedTuple):
+    values: Activity
+    scale: np.ndarray
+    varying: np.ndarray
+
+    def for_all_units(self, values: np.ndarray, fill: float) -> np.ndarray:
+        whole = np.full((len(self.varying), *values.shape[1:]), float(fill))
+        whole[self.varying] = values
+        return whole
+
+
+def _standardize(data: Recordings, name: str, basis: Activity, time_locked: bool) -> _Standardized:
+    values, varying = varying_residuals(data, name, basis, time_locked)
+    scale = np.sqrt(squares(values) / data.mask.sum())
+    values /= scale.astype(values.dtype)
+    return _Standardized(values.astype(np.float32, copy=False), scale, varying)
+
+
+def _product(x: Activity, y: Activity) -> Float[np.ndarray, "x_units y_units"]:
+    return (x.reshape(-1, x.shape[2]).T @ y.reshape(-1, y.shape[2])).astype(np.float64)
+
+
+def _project(values: Activity, loadings: Float[np.ndarray, "units dims"]) -> Activity:
+    return np.tensordot(values, loadings.astype(values.dtype), 1)
+
+
+def _held_out(x: Activity, y: Activity, data: Recordings, time_locked: bool, folds: int) -> Values:
+    """Each dimension's correlation, pooled over the test folds.
+
+    Training and test data each lose their own means and covariates. Residuals from a common mean would mirror
+    one another, and the fit would then carry over to the test fold.
+    """
+    whole_episodes = len(x) > 1
+
+    def cleaned(chosen: np.ndarray) -> tuple[Activity, Activity]:
+        part = chosen.any(axis=1) if whole_episodes else np.s_[:, chosen[0]]
+        basis = covariate_basis(data.covariates[part], chosen[part], time_locked)
+        first, second = (residuals(each[part], basis, chosen[part], time_locked) for each in (x, y))
+        return first, second
+
+    numbers = resampling.fold_numbers(data, min(folds, len(x) // 2) if whole_episodes else folds)
+    sums = np.zeros((3, min(x.shape[2], y.shape[2])))
+    for train, test in resampling.splits(numbers, guarded=not whole_episodes):
+        left, _, right = np.linalg.svd(_product(*cleaned(train)), full_matrices=False)
+        a, b = map(_project, cleaned(test), (left, right.T))
+        sums += [np.einsum("etd,etd->d", a, b), squares(a), squares(b)]
+    return significance.correlation(sums[0], sums[1] * sums[2])
+
+
+def _require_enough(
+    data: Recordings, null: Null, test: Test, draws: int, alpha: float, time_locked: bool, held_out: bool
+) -> None:
+    episodes, left_out = len(data.mask), len(data.given) - len(data.mask)
+    have = f"but there are {episodes}" + f" ({left_out} more are left out)" * bool(left_out)
+    if draws:
+        nulls.require_applicable(null, data)
+        if test == "step-down" and 1 < episodes < (fewest := nulls.fewest_episodes(null, alpha, time_locked)):
+            raise ConfigError(
+                f"Too few episodes: the null {null!r} needs {fewest} to reach alpha={alpha}, {have}. "
+                "Set draws to 0 for the correlations alone."
+            )
+        if (draws + 1) * alpha < 1:
+            raise ConfigError(
+                f"draws is {draws}, but alpha={alpha} needs {math.ceil(1 / alpha) - 1} or more."
+            )
+    if held_out and 1 < episodes < 4:
+        raise ConfigError(f"Too few episodes: held-out correlations need 4, {have}.")
+    x_units, y_units = (each.shape[2] for each in data.arrays.values())
+    if max(draws * x_units * y_units, 4 * max(x_units, y_units) ** 2) > MOST_NULL_ENTRIES:
+        raise ConfigError(
+            f"{x_units:,} by {y_units:,} units with {draws:,} draws are past the limits: "
+            f"{MOST_NULL_ENTRIES:,} for their product, and 8,192 units. Use fewer draws, or each "
+            "recording's principal components."
+        )
