@@ -43,7 +43,7 @@ class Reason(IntEnum):
 class Certificate(NamedTuple):
     """Bounds that hold in exact arithmetic for the proposed head W', whether or not it was accepted.
 
-    Masked rows and classes take no part. What could not be bounded is infinite, on the side that says nothing.
+    Masked rows and classes take no part. A bound that could not be found is infinite, and says nothing.
     """
 
     reason: Int[Array, ""]
@@ -154,7 +154,8 @@ def verify(frame: Frame, proposal: "Proposal") -> Certificate:
         )
     if (inverse.shape, inverse.dtype) != (frame.rows.shape, jnp.float32):
         raise ValueError(
-            f"the inverse must be float32 of shape {frame.rows.shape}; got {inverse.dtype} of shape {inverse.shape}"
+            f"the inverse must be float32 of shape {frame.rows.shape}; "
+            f"got {inverse.dtype} of shape {inverse.shape}"
         )
     frame = lax.optimization_barrier(frame)
     return certify(frame, prescribe(frame), proposal)
