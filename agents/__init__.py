@@ -11,6 +11,7 @@ from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloo
 from .layers import MLP, Dense, RankProjector
 from .learner import Agent, Average, Learner, Stream
 from .matching import MatchingPolicy, matching_ppo, measure_matching
+from .mppi import MPPI
 from .overlap import OverlapPenalty
 from .pfo import PFO
 from .policies import FlaxPolicy, MLPPolicy, Policy
@@ -22,13 +23,17 @@ from .routing import route_probability
 from .sac import SAC
 from .sequential import SequentialPolicy, measure_sequential, sequential_ppo
 from .starts import StartMixture
+from .tdmpc2 import TDMPC2
+from .tdmpc2_model import LatentModel
 from .two_step import TwoStepPolicy, measure_trap, two_step_ppo
 
 __all__ = [
     "MLP",
+    "MPPI",
     "PFO",
     "PPO",
     "SAC",
+    "TDMPC2",
     "Agent",
     "Average",
     "Batch",
@@ -43,6 +48,7 @@ __all__ = [
     "GroupWeights",
     "Interference",
     "Intervention",
+    "LatentModel",
     "Learner",
     "LossTerm",
     "MLPPolicy",

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, UInt32
 
 ROUNDS = 8
 
@@ -15,6 +15,11 @@ def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def hashed(salt: UInt32[Array, "..."], index: Int[ArrayLike, "..."]) -> UInt32[Array, "..."]:
+    """Random bits for each index under a random salt, far cheaper than a key's. One salt gives no ties."""
+    return _mix(salt + _mix(jnp.asarray(index, jnp.uint32) + 1))
 
 
 def shuffles(key: PRNGKeyArray, count: int, size: int) -> Int[Array, "count size"]:

@@ -49,6 +49,8 @@ class Control(Env):
     colliders: ClassVar[tuple[str, ...] | None] = None
     """The geoms that can touch, where that is fewer than the model lets collide."""
 
+    can_terminate = False
+
     def _start(self, key: PRNGKeyArray) -> tuple[Motion, Float[Array, " coordinates"]]:
         raise NotImplementedError
 

@@ -64,6 +64,50 @@ class Corridor(envs.Env):
         return {"place": state["place"]}
 
 
+class Slide(envs.Env):
+    """Push a point to the origin of a plane. It terminates on leaving the arena."""
+
+    limit: int = 10
+    arena: float = 2.0
+
+    action_space = envs.Box(2, (-2.0, -1.0), (2.0, 3.0))
+
+    def reset(self, key):
+        state = jax.random.uniform(key, (2,), jnp.float32, -1, 1), jnp.int32(0)
+        return state, state[0]
+
+    def step(self, key, state, action):
+        place, time = state[0] + 0.2 * action, state[1] + 1
+        return (
+            (place, time),
+            place,
+            1 - jnp.abs(place).sum(),
+            jnp.abs(place).max() > self.arena,
+            time >= self.limit,
+        )
+
+    def info(self, state):
+        return {"phase": (state[0] > 0.5).sum(dtype=jnp.int32)}
+
+
+def small_sac(env=None, **fields):
+    sizes = {"hidden": (8,), "batch_size": 8, "buffer_size": 16, "warmup_steps": 0, "eval_episodes": 2}
+    return agents.SAC(env or Slide(), **sizes | fields)
+
+
+def small_tdmpc2(env=None, **fields):
+    sizes = {
+        "network": agents.LatentModel(latent=8, simplex=4, encoder_width=8, width=8, critics=3, bins=11),
+        "planner": agents.MPPI(iterations=2, candidates=8, elites=4, from_policy=2),
+        "horizon": 2,
+        "batch_size": 8,
+        "buffer_size": 16,
+        "warmup_steps": 4,
+        "eval_episodes": 2,
+    }
+    return agents.TDMPC2(env or Slide(), **sizes | fields)
+
+
 class Network(nn.Module):
     @nn.compact
     def __call__(self, observation):

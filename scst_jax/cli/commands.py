@@ -20,7 +20,12 @@ from scst_jax.studies.claims import claims_table
 
 from .flags import leaves, read_changes, read_sweep
 
-LEARNERS = {"ppo": agents.PPO}
+LEARNERS: dict[str, Any] = {
+    "ppo": agents.PPO,
+    "sac": agents.SAC,
+    "tdmpc2": agents.TDMPC2,
+    "tdmpc2-small": agents.TDMPC2.small,
+}
 
 
 def dispatch(options: Namespace) -> None:

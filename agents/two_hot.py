@@ -1,0 +1,37 @@
+"""Regression as classification: a number is shared between the two bins nearest to it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def symlog(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.sign(x) * jnp.log1p(jnp.abs(x))
+
+
+def symexp(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.sign(x) * jnp.expm1(jnp.abs(x))
+
+
+class TwoHot(NamedTuple):
+    """`bins` even steps from `-limit` to `limit`, on the scale of `symlog`."""
+
+    bins: int
+    limit: float
+
+    def encode(self, value: Float[Array, "*batch"]) -> Float[Array, "*batch bins"]:
+        place = (jnp.clip(symlog(value), -self.limit, self.limit) / self.limit + 1) * (self.bins - 1) / 2
+        return jnp.maximum(1 - jnp.abs(place[..., None] - jnp.arange(self.bins, dtype=value.dtype)), 0)
+
+    def decode(self, logits: Float[Array, "*batch bins"]) -> Float[Array, "*batch"]:
+        centres = jnp.linspace(-self.limit, self.limit, self.bins, dtype=logits.dtype)
+        weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+        return symexp((weights * centres).sum(-1) / weights.sum(-1))
+
+    def loss(
+        self, logits: Float[Array, "*batch bins"], value: Float[Array, "*#batch"]
+    ) -> Float[Array, "*batch"]:
+        """The cross-entropy."""
+        return jax.nn.logsumexp(logits, -1) - (self.encode(value) * logits).sum(-1)
