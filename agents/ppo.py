@@ -29,6 +29,7 @@ from .policies import FlaxPolicy, MLPPolicy, Output, Policy, merge_leading, repe
 from .ppo_data import Minibatch, PPOState, Trajectory
 from .ppo_losses import SquaredError, Standardize, clipped_surrogate
 from .returns import generalized_advantages
+from .slices import averaged
 
 DEFAULT_RATE = 1e-3
 
@@ -49,6 +50,9 @@ class PPO(Agent):
     minibatches: Count = 4
     sequence_length: Count = 1
     """Minibatches are made of windows of this many steps. A policy with memory learns across no more."""
+    cpu_slice: Count | None = None
+    """On a CPU, average a minibatch's gradient over slices of at most this many windows, which stay in
+    cache. The gradient is the same, unless a loss term couples samples."""
     learning_rate: NonNegative | Callable[..., Any] = DEFAULT_RATE
     """A number, or an optax schedule over minibatch steps."""
     learning_rate_scales: dict[str, NonNegative] = dataclasses.field(default_factory=dict)
@@ -119,6 +123,13 @@ class PPO(Agent):
     @property
     def _windows(self) -> int:
         return self.steps_per_update // self.sequence_length
+
+    @property
+    def _slices(self) -> int:
+        size = self._windows // self.minibatches
+        if self.cpu_slice is None or jax.default_backend() != "cpu":
+            return 1
+        return next(count for count in range(-(-size // self.cpu_slice), size + 1) if size % count == 0)
 
     # The learner contract
 
@@ -309,14 +320,19 @@ class PPO(Agent):
         windows, advantage, target = jax.tree.map(by_window, (t._replace(carry=()), advantage, target))
         carries = merge_leading(t.carry)
 
+        def gradient(params: PyTree, key: PRNGKeyArray, indices: Array, advantage: Array) -> tuple[Any, Any]:
+            chosen, targets = jax.tree.map(lambda x: take(x, indices, 1), (windows, target))
+            chosen = chosen._replace(carry=jax.tree.map(lambda x: take(x, indices, 0), carries))
+            minibatch = Minibatch(chosen, advantage, targets, key)
+            return jax.grad(self.loss, has_aux=True)(params, state, minibatch, schedule)
+
         def descend(
             now: tuple[PyTree, optax.OptState], inputs: tuple[Array, Array, PRNGKeyArray]
         ) -> tuple[Any, Any]:
             (params, moments), (indices, advantage, key) = now, inputs
-            chosen, targets = jax.tree.map(lambda x: take(x, indices, 1), (windows, target))
-            chosen = chosen._replace(carry=jax.tree.map(lambda x: take(x, indices, 0), carries))
-            minibatch = Minibatch(chosen, advantage, targets, key)
-            gradients, metrics = jax.grad(self.loss, has_aux=True)(params, state, minibatch, schedule)
+            gradients, metrics = averaged(
+                functools.partial(gradient, params, key), self._slices, indices, advantage
+            )
             gradients = schedule.mask(gradients)
             if self.max_grad_norm is not None:
                 metrics["gradient_norm"] = optax.tree.norm(gradients)
