@@ -3,6 +3,7 @@
 from typing import Any
 
 from .base import Env
+from .chaser import Chaser
 from .config import ConfigError, override, unknown
 from .dmc import CartpoleSwingup, FingerTurnHard, HopperHop
 from .doorkey import DoorKey
@@ -15,6 +16,7 @@ NATIVE: dict[str, type[Env]] = {
     "matching": Matching,
     "sequential": Sequential,
     "doorkey": DoorKey,
+    "chaser": Chaser,
     "dmc/cartpole-swingup": CartpoleSwingup,
     "dmc/finger-turn-hard": FingerTurnHard,
     "dmc/hopper-hop": HopperHop,
