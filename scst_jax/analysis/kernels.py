@@ -66,6 +66,28 @@ def shifted_products(
     return jax.lax.map(draw, offsets)
 
 
+@jax.jit
+def squared_products(
+    x: Float[Array, "episodes time x_units"], y: Float[Array, "episodes time y_units"]
+) -> tuple[Float[Array, "x_units y_units"], Float[Array, "x_units y_units"]]:
+    """Entry by entry: the sum of the squares of the episodes' X'Y, and the square of their sum."""
+
+    def add(sums: tuple[Array, Array], episode: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
+        product = _dot("tp,tq->pq", *episode)
+        return (sums[0] + product**2, sums[1] + product), None
+
+    zero = jnp.zeros((x.shape[2], y.shape[2]), x.dtype)
+    squares, total = jax.lax.scan(add, (zero, zero), (x, y))[0]
+    return squares, total**2
+
+
+@jax.jit
+def mean_squares(products: Products) -> Float[Array, "x_units y_units"]:
+    return jax.lax.scan(lambda total, each: (total + each**2, None), 0 * products[0], products)[0] / len(
+        products
+    )
+
+
 def top_singular_values(products: Products, skip: int) -> Float[np.ndarray, " draws"]:
     """The largest singular value of each matrix without its first `skip` rows and columns."""
     if min(products.shape[1:]) - skip <= LANCZOS_STEPS:

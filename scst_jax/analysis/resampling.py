@@ -40,13 +40,15 @@ def as_episodes(values: np.ndarray, count: int) -> np.ndarray:
     return result
 
 
-def fold_numbers(data: Recordings, folds: int) -> Int[np.ndarray, "episodes time"]:
-    """Each step's fold, or -1: runs of whole episodes, or blocks of time if there is one episode."""
+def fold_numbers(data: Recordings, folds: int, fewest: int = 1) -> Int[np.ndarray, "episodes time"]:
+    """Each step's fold, or -1: runs of at least `fewest` whole episodes, or blocks of one recording."""
     numbers = np.full(data.mask.shape, -1)
     if (episodes := len(data.mask)) == 1:
         numbers[data.mask] = blocks(int(data.mask.sum()), folds)
         return numbers
-    return np.where(data.mask, (np.arange(episodes) * min(folds, episodes) // episodes)[:, None], numbers)
+    return np.where(
+        data.mask, (np.arange(episodes) * min(folds, episodes // fewest) // episodes)[:, None], numbers
+    )
 
 
 def splits(numbers: Int[np.ndarray, "episodes time"], guarded: bool) -> Iterator[tuple[Mask, Mask]]:

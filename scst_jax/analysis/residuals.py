@@ -1,5 +1,6 @@
 """What is left of activity without its means and covariates."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -70,37 +71,13 @@ def varying_residuals(
     return result if varying.all() else result[..., varying], varying
 
 
-def recursive_residuals(values: Activity, basis: Activity, mask: Mask, time_locked: bool) -> Activity:
-    """Each episode's standardised error of prediction from the earlier ones (Brown, Durbin and Evans 1975).
+def own_residuals(
+    arrays: Iterable[Activity], covariates: Activity, chosen: Mask, time_locked: bool
+) -> list[Activity]:
+    """The chosen steps, without means and covariates fitted on them alone.
 
-    Ordinary residuals sum to zero, which ties the episodes together. These have the same total
-    cross-products, but leave uncorrelated episodes uncorrelated.
+    Residuals from a common fit sum to zero, so each part of the data would mirror the rest.
     """
-    if time_locked:
-        values, basis = _helmert(values, mask), _helmert(basis, mask)
-    else:
-        basis = np.concatenate([basis, mask[..., None] / np.sqrt(mask.sum())], axis=2)
-    if not (count := basis.shape[2]):
-        return values
-    result = np.empty_like(values)
-    gram, moments = 1e-10 * np.eye(count), np.zeros((count, values.shape[2]))
-    for episode, (design, observed) in enumerate(zip(basis, values, strict=True)):
-        whitening = np.linalg.inv(np.linalg.cholesky(gram))
-        directions, spread, turn = np.linalg.svd(design @ whitening.T, full_matrices=False)
-        shrink = 1 / np.sqrt(1 + spread[:, None] ** 2)
-        predicted = spread[:, None] * (turn @ whitening @ moments)
-        result[episode] = observed + directions @ (
-            (shrink - 1) * (directions.T @ observed) - shrink * predicted
-        )
-        gram, moments = gram + design.T @ design, moments + design.T @ observed
-    return result
-
-
-def _helmert(values: Activity, mask: Mask) -> Activity:
-    """Recursive residuals from a mean at each step."""
-    result, total = np.empty_like(values), np.zeros_like(values[0])
-    for episode, earlier in enumerate((np.cumsum(mask, axis=0) - mask)[..., None].astype(values.dtype)):
-        weight = mask[episode, :, None] * np.sqrt(earlier / (earlier + 1))
-        result[episode] = weight * (values[episode] - total / np.maximum(earlier, 1))
-        total += values[episode]
-    return result
+    part = chosen.any(axis=1) if len(chosen) > 1 else np.s_[:, chosen[0]]
+    basis = covariate_basis(covariates[part], chosen[part], time_locked)
+    return [residuals(each[part], basis, chosen[part], time_locked) for each in arrays]

@@ -11,7 +11,7 @@ from scst_jax.envs.config import ConfigError, Natural, Range, require
 from . import nulls, resampling, significance
 from .nulls import Null
 from .recordings import Activity, Recordings, Usage, read, rows
-from .residuals import covariate_basis, residuals, squares, varying_residuals
+from .residuals import covariate_basis, own_residuals, squares, varying_residuals
 from .significance import Draws, Values, Verdict
 
 Test = Literal["step-down", "report", "paper"]
@@ -99,21 +99,22 @@ def plsc(
     data = read({"x": x, "y": y}, mask, covariates, drop_missing)
     time_locked = remove_time_locked and len(data.mask) > 1
     null = null or nulls.default_null(data)
-    _require_enough(data, null, test, draws, alpha, time_locked, held_out)
+    _require_enough(data, null, test, draws, alpha, held_out)
 
     basis, steps = covariate_basis(data.covariates, data.mask, time_locked), int(data.mask.sum())
     first, second = (_standardize(data, name, basis, time_locked) for name in "xy")
     left, values, right = np.linalg.svd(_product(first.values, second.values))
     x_scores, y_scores, dims = _project(first.values, left), _project(second.values, right.T), len(values)
-    in_sample = significance.correlation(values, squares(x_scores)[:dims] * squares(y_scores)[:dims])
+    sizes = squares(x_scores), squares(y_scores)
+    in_sample = significance.correlation(values, sizes[0][:dims] * sizes[1][:dims])
     scored = _held_out(first.values, second.values, data, time_locked, folds) if held_out else in_sample
 
     verdict = Verdict(None, np.full(dims, np.nan), np.empty((0, dims)))
     if draws:
-        options: Any = {"time_locked": time_locked, "min_shift": min_shift, "draws": draws, "rng": rng}
-        products = nulls.null_products(null, x_scores, y_scores, data, basis, **options)
+        products = nulls.null_products(null, x_scores, y_scores, data, min_shift, draws, rng)
         if test == "step-down":
-            verdict = significance.step_down(values, products, alpha)
+            shortfall = nulls.shortfall(x_scores, y_scores, data, basis, time_locked, rng)
+            verdict = significance.step_down(values, products, sizes, shortfall, alpha)
         elif test == "report":
             verdict = significance.rank_by_rank(values, products, alpha)
         else:
@@ -166,36 +167,25 @@ def _project(values: Activity, loadings: Float[np.ndarray, "units dims"]) -> Act
 
 
 def _held_out(x: Activity, y: Activity, data: Recordings, time_locked: bool, folds: int) -> Values:
-    """Each dimension's correlation, pooled over the test folds.
-
-    Training and test data each lose their own means and covariates. Residuals from a common mean would mirror
-    one another, and the fit would then carry over to the test fold.
-    """
-    whole_episodes = len(x) > 1
-
-    def cleaned(chosen: np.ndarray) -> tuple[Activity, Activity]:
-        part = chosen.any(axis=1) if whole_episodes else np.s_[:, chosen[0]]
-        basis = covariate_basis(data.covariates[part], chosen[part], time_locked)
-        first, second = (residuals(each[part], basis, chosen[part], time_locked) for each in (x, y))
-        return first, second
-
-    numbers = resampling.fold_numbers(data, min(folds, len(x) // 2) if whole_episodes else folds)
+    """Each dimension's correlation, pooled over the test folds."""
+    numbers = resampling.fold_numbers(data, folds, fewest=2)
     sums = np.zeros((3, min(x.shape[2], y.shape[2])))
-    for train, test in resampling.splits(numbers, guarded=not whole_episodes):
-        left, _, right = np.linalg.svd(_product(*cleaned(train)), full_matrices=False)
-        a, b = map(_project, cleaned(test), (left, right.T))
+    for train, test in resampling.splits(numbers, guarded=len(x) == 1):
+        fitted, tested = (own_residuals((x, y), data.covariates, each, time_locked) for each in (train, test))
+        left, _, right = np.linalg.svd(_product(*fitted), full_matrices=False)
+        a, b = map(_project, tested, (left, right.T))
         sums += [np.einsum("etd,etd->d", a, b), squares(a), squares(b)]
     return significance.correlation(sums[0], sums[1] * sums[2])
 
 
 def _require_enough(
-    data: Recordings, null: Null, test: Test, draws: int, alpha: float, time_locked: bool, held_out: bool
+    data: Recordings, null: Null, test: Test, draws: int, alpha: float, held_out: bool
 ) -> None:
     episodes, left_out = len(data.mask), len(data.given) - len(data.mask)
     have = f"but there are {episodes}" + f" ({left_out} more are left out)" * bool(left_out)
     if draws:
         nulls.require_applicable(null, data)
-        if test == "step-down" and 1 < episodes < (fewest := nulls.fewest_episodes(null, alpha, time_locked)):
+        if test == "step-down" and 1 < episodes < (fewest := nulls.fewest_episodes(null, alpha)):
             raise ConfigError(
                 f"Too few episodes: the null {null!r} needs {fewest} to reach alpha={alpha}, {have}. "
                 "Set draws to 0 for the correlations alone."

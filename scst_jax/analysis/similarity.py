@@ -1,5 +1,6 @@
 """Linear centred kernel alignment (Kornblith et al. 2019)."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -8,12 +9,12 @@ from jaxtyping import Float
 from scst_jax.envs.config import ConfigError, require
 
 from . import resampling
-from .recordings import read
-from .residuals import covariate_basis, recursive_residuals, varying_residuals
+from .recordings import read, rows
+from .residuals import covariate_basis, own_residuals, varying_residuals
 
 Debias = Literal["episodes", "steps", "none"]
 Rows = Float[np.ndarray, "steps units"]
-BLOCKS = 10
+FOLDS = 5
 
 
 def cka(
@@ -33,29 +34,34 @@ def cka(
 
     Args:
         remove_time_locked: Subtract the mean over episodes at each step, if there are several episodes.
-        debias: "episodes" uses only pairs of steps from different episodes, or from different tenths of one
-            recording, so autocorrelation adds no bias. "steps" is the estimator of Song et al. (2012), for
-            independent rows. "none" is the plain ratio, which grows with the number of units.
+        debias: "episodes" cuts the episodes, or one recording, into five folds, centres each by itself, and
+            uses only pairs of steps from different folds, so autocorrelation adds no bias. "steps" is the
+            estimator of Song et al. (2012), for rows that are independent, such as responses to images.
+            "none" is the plain ratio, which grows with the number of units.
     """
     require("debias", debias, Debias)
     data = read({"x": x, "y": y}, mask, covariates, drop_missing)
     used, episodes = data.mask, len(data.mask)
     time_locked = remove_time_locked and episodes > 1
-    if debias == "episodes" and time_locked and episodes < 3:
-        raise ConfigError(f"Too few episodes: debiased CKA needs 3, but there are {episodes}.")
+    if debias == "episodes" and time_locked and episodes < 4:
+        raise ConfigError(f"Too few episodes: debiased CKA needs 4, but there are {episodes}.")
     if used.sum() < 4:
         raise ConfigError(f"CKA needs at least 4 steps, but there are {used.sum()}.")
     basis = covariate_basis(data.covariates, used, time_locked)
     pair = [varying_residuals(data, name, basis, time_locked)[0] for name in "xy"]
+    steps, edges = [rows(each, used) for each in pair], np.zeros(0, int)
     if debias == "episodes":
-        if episodes == 1:
-            count = min(BLOCKS, max(2, used.sum() // resampling.SHORTEST_BLOCK))
-            *pair, basis, used = (resampling.as_episodes(each[used], count) for each in (*pair, basis, used))
-        pair = [recursive_residuals(each, basis, used, time_locked) for each in pair]
-    a, b = (_narrowed(each[used].astype(np.float64)) for each in pair)
-    # Runs of episodes stand in for single ones, so that many short episodes cost no more than a few long.
-    runs = np.array_split(used.sum(axis=1), min(len(used), 3 * BLOCKS))
-    edges = np.cumsum([run.sum() for run in runs])[:-1]
+        numbers = resampling.fold_numbers(data, FOLDS, fewest=1 + time_locked)
+        folds = [
+            own_residuals(pair, data.covariates, test, time_locked)
+            for _, test in resampling.splits(numbers, False)
+        ]
+        steps = [
+            np.concatenate([part.reshape(-1, part.shape[2]) for part in parts])
+            for parts in zip(*folds, strict=True)
+        ]
+        edges = np.cumsum([math.prod(part.shape[:2]) for part, _ in folds])[:-1]
+    a, b = (_narrowed(each.astype(np.float64)) for each in steps)
 
     def dependence(first: Rows, second: Rows) -> float:
         if debias == "episodes":
