@@ -1,5 +1,6 @@
 """Pure learners, their networks and losses, and interventions on them."""
 
+from .chaser import WeightNorm, chaser_ppo
 from .cnn_policy import CNNPolicy
 from .controller_probe import ControllerProbe, ProbeTask, measure_controllers
 from .convolutions import Conv, flatten_images
@@ -13,6 +14,7 @@ from .learner import Agent, Average, Learner, Stream
 from .matching import MatchingPolicy, matching_ppo, measure_matching
 from .mppi import MPPI
 from .overlap import OverlapPenalty
+from .pair import PairPPO
 from .pfo import PFO
 from .policies import FlaxPolicy, MLPPolicy, Policy
 from .ppo import PPO
@@ -21,6 +23,7 @@ from .ppo_losses import SquaredError, Standardize
 from .probes import Interference, cross_talk, interference
 from .routing import route_probability
 from .sac import SAC
+from .sequence_policies import FrameStackPolicy, RNNPolicy, SequencePolicy, SSMPolicy, TransformerPolicy
 from .sequential import SequentialPolicy, measure_sequential, sequential_ppo
 from .starts import StartMixture
 from .tdmpc2 import TDMPC2
@@ -43,6 +46,7 @@ __all__ = [
     "Conv",
     "Dense",
     "FlaxPolicy",
+    "FrameStackPolicy",
     "Freeze",
     "Gaussian",
     "GroupWeights",
@@ -55,18 +59,25 @@ __all__ = [
     "MatchingPolicy",
     "OverlapPenalty",
     "PPOState",
+    "PairPPO",
     "PhaseReplay",
     "Policy",
     "ProbeTask",
+    "RNNPolicy",
     "RankProjector",
     "RouteThenControl",
+    "SSMPolicy",
+    "SequencePolicy",
     "SequentialPolicy",
     "SquaredError",
     "Standardize",
     "StartMixture",
     "Stream",
+    "TransformerPolicy",
     "TwoStepPolicy",
     "VisitationFloor",
+    "WeightNorm",
+    "chaser_ppo",
     "cross_talk",
     "doorkey_outcomes",
     "doorkey_ppo",

@@ -47,6 +47,8 @@ FAST = REPORT | {
     "value_coef": 1.0,
     "entropy_coef": 0.0,
 }
+CPU_SLICES = {"mlp": 10, "ssm": 10, "transformer": 5}
+"""The RNN's loop over time is faster with the whole batch."""
 
 
 class WeightNorm(Intervention):
@@ -84,7 +86,7 @@ def chaser_ppo(
     env, network = Chaser(start_side=9 if fast else 10, sparse=True), ARCHITECTURES[architecture](width)
     if matched:
         network = network.matched(RNNPolicy(width).parameters(env), env)
-    pair = PairPPO(env, network, **(FAST if fast else REPORT))
+    pair = PairPPO(env, network, cpu_slice=CPU_SLICES.get(architecture), **(FAST if fast else REPORT))
     if architecture != "rnn":
         return pair
     changes = {"sequence_length": 20, "network.initialization": "uniform"} if fast else {}

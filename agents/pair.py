@@ -80,7 +80,7 @@ class PairPPO(PPO):
         return {f"{match}_{name}": x[i] for name, x in scores.items() for i, match in enumerate(MATCHES)}
 
     def behavior(
-        self, state: PPOState, key: PRNGKeyArray, random: Bool[Array, " agents"]
+        self, state: PPOState, key: PRNGKeyArray, random: Bool[Array, " agents"], forgetful: bool = False
     ) -> dict[str, Array]:
         """Means over `eval_episodes` episodes. Vision and distance are those after each step."""
 
@@ -95,7 +95,15 @@ class PairPPO(PPO):
                 kept |= {f"{role}_return": turn.reward[seat], f"{role}_new_fields": info[f"{role}_new_field"]}
             return kept
 
-        steps = self.play(state, key, self.eval_episodes, keep, random=random, actions=self.eval_actions)
+        steps = self.play(
+            state,
+            key,
+            self.eval_episodes,
+            keep,
+            random=random,
+            forgetful=forgetful,
+            actions=self.eval_actions,
+        )
         return {name: x.sum(0, dtype=jnp.float32).mean() for name, x in steps.items()}
 
     def act(
@@ -106,9 +114,9 @@ class PairPPO(PPO):
     def activations(self, state: PPOState, carry: PyTree, observation: PyTree) -> dict[str, Array]:
         return super().activations(seated(state, self.env.role), carry, observation)
 
-    def layers(self, state: PPOState, turn: Turn) -> dict[str, Float[Array, "agents episodes ..."]]:
-        """Both agents' activations at a turn."""
-        return jax.vmap(super().activations)(state, turn.carry, turn.observation)
+    def layers(self, state: PPOState, carry: PyTree, observation: PyTree) -> dict[str, Array]:
+        """Both agents' activations, for a `Turn`'s carry and observation."""
+        return jax.vmap(super().activations)(state, carry, observation)
 
     def play(
         self,

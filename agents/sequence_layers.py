@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from scst_jax.envs.one_hot import OneHot
+from scst_jax.envs.one_hot import ABSENT, OneHot
 
 from .layers import Head, matmul, torch_uniform
 
@@ -58,6 +58,14 @@ class Linear(nn.Module):
         kernel = self.param("kernel", self.kernel_init, (inputs, self.features), jnp.float32)
         bias = self.param("bias", self.bias_init, (self.features,), jnp.float32)
         return (lookup(kernel, x.indices) if isinstance(x, OneHot) else matmul(x, kernel)) + bias
+
+
+def composed(first: Linear, second: Linear, x: Float[Array, "rows inputs"] | OneHot) -> Array:
+    """`second(first(x))`. For many rows of a `OneHot`, it is computed once for each place and looked up."""
+    if not isinstance(x, OneHot) or len(x.indices) <= 2 * x.size:
+        return second(first(x))
+    outputs = second(first(OneHot(jnp.append(jnp.arange(x.size), ABSENT)[:, None], x.size)))
+    return lookup(outputs[:-1] - outputs[-1], x.indices) + outputs[-1]
 
 
 def steps_since(restarts: Bool[Array, "time batch"], elapsed: Any) -> Int[Array, "time batch"]:

@@ -25,6 +25,7 @@ from .sequence_layers import (
     Linear,
     Restarts,
     UniformHead,
+    composed,
     gated_recurrence,
     glorot,
     relu_recurrence,
@@ -212,10 +213,10 @@ class SSMPolicy(SequencePolicy):
         x: Any = inputs
         ends, shape = [], (time, -1, self.width)
         for layer, start in enumerate(carry):
-            drive = Linear(self.width, glorot(1), name=f"input_{layer}")(x)
-            gate = nn.sigmoid(
-                Linear(self.width, glorot(0.5), nn.initializers.ones, name=f"gate_{layer}")(drive)
-            )
+            to_drive = Linear(self.width, glorot(1), name=f"input_{layer}")
+            to_gate = Linear(self.width, glorot(0.5), nn.initializers.ones, name=f"gate_{layer}")
+            drive = to_drive(x)
+            gate = nn.sigmoid(composed(to_drive, to_gate, x))
             states = gated_recurrence(start, gate.reshape(shape), drive.reshape(shape), restarts)
             x = nn.relu(Linear(self.width, glorot(1), name=f"output_{layer}")(merge_leading(states)))
             ends.append(states[-1])
