@@ -7,6 +7,7 @@ from .convolutions import Conv, flatten_images
 from .distributions import Categorical, Gaussian, RouteThenControl
 from .doorkey import doorkey_outcomes, doorkey_ppo, doorkey_probes
 from .episodes import episode_returns, force
+from .fiber_head import HeadWrite, write_head
 from .groups import GroupWeights, PhaseReplay
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
 from .layers import MLP, Dense, RankProjector
@@ -50,6 +51,7 @@ __all__ = [
     "Freeze",
     "Gaussian",
     "GroupWeights",
+    "HeadWrite",
     "Interference",
     "Intervention",
     "LatentModel",
@@ -94,4 +96,5 @@ __all__ = [
     "route_probability",
     "sequential_ppo",
     "two_step_ppo",
+    "write_head",
 ]

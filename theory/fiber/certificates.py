@@ -1,7 +1,7 @@
 """The verifier: proofs about a stored head, whoever proposed it (section 3.6)."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +9,20 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .enclosures import Ball, difference, frobenius_bound, on_grid, product, up
-from .frames import Frame, bits
+from .frames import Frame, Proposal, bits
 from .targets import Target, class_margins, prescribe
-
-if TYPE_CHECKING:
-    from .proposals import Proposal
 
 MAX_RANK_DEFECT = 0.5
 
 
 class Reason(IntEnum):
-    """The first check that failed, in the order in which they are made."""
+    """The first check that failed."""
 
     NONE = 0
     INPUT = 1
     """An input is NaN or infinite, an entry reaches 2^20, or a traced setting is out of range."""
     LABEL = 2
-    """A traced label is not an active class."""
+    """A traced label is not an active class, or no class is active."""
     RANK = 3
     """The rows could not be shown to be independent."""
     CAP = 4
@@ -71,7 +68,7 @@ class Certificate(NamedTuple):
         return self.reason == Reason.NONE.value
 
 
-def certify(frame: Frame, target: Target, proposal: "Proposal") -> Certificate:
+def certify(frame: Frame, target: Target, proposal: Proposal) -> Certificate:
     head, inverse = lax.optimization_barrier(proposal)
     m, real = len(frame.protected), frame.row_mask
     rows, change = on_grid(frame.rows), difference(frame.active(head), frame.active(frame.head))
@@ -96,7 +93,7 @@ def certify(frame: Frame, target: Target, proposal: "Proposal") -> Certificate:
     gap = jnp.minimum(leads, after[:m]).min(where=frame.protected_mask, initial=jnp.inf)
 
     named = (jnp.arange(len(frame.class_mask)) == frame.labels[:, None]) & frame.class_mask
-    labelled = jnp.all(named.any(1) | ~frame.history_mask)
+    labelled = jnp.all(named.any(1) | ~frame.history_mask) & frame.class_mask.any()
     framed = target.valid & labelled
     bounded = framed & change.in_range
     defect = jnp.where(framed & witness.in_range, defect, jnp.inf)
@@ -128,23 +125,22 @@ def _first_failure(
     """Each check is written so that NaN fails it."""
     saturated = untouched & jnp.all(bounds.margins_before >= frame.margin)
     residual = jnp.maximum(bounds.protected_residual, bounds.history_residual)
-    checks = {
-        Reason.INPUT: valid,
-        Reason.LABEL: labelled,
-        Reason.RANK: saturated | (bounds.rank_defect <= MAX_RANK_DEFECT),
-        Reason.CAP: saturated | (bounds.ideal_norm <= frame.cap),
-        Reason.RESIDUAL: saturated | (residual <= frame.tolerance),
-        Reason.PREDICTION: saturated | (bounds.prediction_gap > 0),
-        Reason.MARGIN: saturated | jnp.all(bounds.margins_after >= frame.margin),
-    }
+    checks = [
+        (Reason.RANK, bounds.rank_defect <= MAX_RANK_DEFECT),
+        (Reason.CAP, bounds.stored_norm <= frame.cap),
+        (Reason.RESIDUAL, residual <= frame.tolerance),
+        (Reason.CAP, bounds.ideal_norm <= frame.cap),  # After the residuals, since large ones loosen it.
+        (Reason.PREDICTION, bounds.prediction_gap > 0),
+        (Reason.MARGIN, jnp.all(bounds.margins_after >= frame.margin)),
+    ]
     reason = jnp.int32(Reason.NONE)
-    for failure, passed in reversed(checks.items()):
-        reason = jnp.where(passed, reason, failure.value)
-    return reason
+    for failure, passed in reversed(checks):
+        reason = jnp.where(passed | saturated, reason, failure.value)
+    return jnp.where(valid, jnp.where(labelled, reason, Reason.LABEL.value), Reason.INPUT.value)
 
 
 @jax.jit
-def verify(frame: Frame, proposal: "Proposal") -> Certificate:
+def verify(frame: Frame, proposal: Proposal) -> Certificate:
     """Check any proposal. The target comes from the frame, so the proposal cannot choose an easier one."""
     head, inverse = proposal
     if (head.shape, head.dtype) != (frame.head.shape, frame.head.dtype):

@@ -3,8 +3,9 @@
 A product is split into products of small integers, which are exact (Ozaki, Ogita, Oishi and Rump). We assume:
 
 (a) Integer operations, bitcasts, rounding to an integer and scaling by a power of two are exact.
-(b) Any other float32 sum, product or conversion is off by at most a factor 1 + `ROUNDING`, plus 2^-126. This
-    allows any rounding direction, any order of summation, fused multiply-adds and flushed subnormals.
+(b) Any other float32 sum, product or conversion has a relative error of at most `ROUNDING` (four times that
+    for a reciprocal), plus 2^-126. This allows any rounding direction, any order of summation, fused
+    multiply-adds and flushed subnormals.
 (c) A matmul of bfloat16 integers in [-128, 128] is exact while its partial sums stay within 2^24.
 (d) What has passed an `optimization_barrier` has one value, wherever it is used.
 """
@@ -75,8 +76,8 @@ def exponents(rows: Float[Array, "... d"]) -> Int[Array, "..."]:
 
     It is read from the bits, because XLA's maximum can drop a NaN.
     """
-    magnitudes = lax.bitcast_convert_type(rows, jnp.int32) & 0x7FFFFFFF
-    return (magnitudes.max(-1) >> 23) - 126
+    fields = (lax.bitcast_convert_type(rows, jnp.int32) >> 23) & 255
+    return fields.astype(jnp.float32).max(-1).astype(jnp.int32) - 126  # A CPU is faster at this in floats.
 
 
 def _power_of_two(exponent: Int[Array, "..."]) -> Float[Array, "..."]:
@@ -119,11 +120,12 @@ def difference(new: Float[Array, "rows d"], old: Float[Array, "rows d"]) -> Grid
 
 
 def _split(grid: Grid) -> Float[Array, "chunks digits_by_rows width"]:
-    """Base-256 digits in [-128, 127], least significant first."""
-    rows, d = grid.integers.shape
+    """Base-256 digits in [-128, 127], least significant first, padded with zeros."""
+    count, d = grid.integers.shape
+    rows = count + -count % 4  # Matmul kernels are much faster on whole tiles.
     chunks = -(-d // CHUNK)
     width = -(-d // chunks)
-    padded = jnp.pad(grid.integers, ((0, 0), (0, chunks * width - d)))
+    padded = jnp.pad(grid.integers, ((0, rows - count), (0, chunks * width - d)))
     chunked = padded.reshape(rows, chunks, width).swapaxes(0, 1)
     # Adding 128 to every digit at once makes the carries, and then each digit can be read alone.
     biased = lax.bitcast_convert_type(chunked, jnp.uint32) + jnp.uint32(0x80808080)
@@ -142,7 +144,11 @@ def digit_products(
 
 def _integer_product(a: Grid, b: Grid) -> Ball:
     """a.integers @ b.integers.T, added up in integers and rounded only at the end."""
-    blocks = digit_products(_split(a), _split(b)).reshape(a.digits, len(a.unit), b.digits, len(b.unit))
+    products = digit_products(_split(a), _split(b))
+    blocks = products.reshape(
+        a.digits, products.shape[0] // a.digits, b.digits, products.shape[1] // b.digits
+    )
+    blocks = blocks[:, : len(a.unit), :, : len(b.unit)]
     top = a.digits + b.digits - 2
     whole = fraction = jnp.zeros_like(blocks[0, :, 0])
     for place in range(top + 1):

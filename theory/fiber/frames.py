@@ -47,6 +47,15 @@ class Frame(NamedTuple):
         return jnp.where(self.class_mask[:, None], widen(head), 0)
 
 
+class Proposal(NamedTuple):
+    """What a solver hands to the verifier."""
+
+    head: Float[Array, "classes d"]
+    """The new head, as it would be stored."""
+    inverse: Float[Array, "rows d"]
+    """R^T, with A R close to the identity: the witness that the frame's rows are independent."""
+
+
 def bits(values: Float[Array, "..."]) -> UInt[Array, "..."]:
     return lax.bitcast_convert_type(values, jnp.dtype(f"uint{8 * values.dtype.itemsize}"))
 
@@ -157,6 +166,8 @@ def make_frame(
                 f"{name} must have rows of length {d}, as head has shape (classes, d) = {weights.shape}; "
                 f"got shape {rows.shape}.{hint.get(rows.shape[1], '')}"
             )
+    if not len(current) + len(old):
+        raise ValueError("protected and history are both empty; a frame needs at least one row")
     real, active = mask("history_mask", history_mask, len(old)), mask("class_mask", class_mask, classes)
     return Frame(
         weights,

@@ -31,6 +31,31 @@ def _leads(
     return logits.max(1, where=active & own, initial=-jnp.inf) - best_rival
 
 
+@jax.jit
+def _compare(
+    old: Float[Array, "rows classes"],
+    new: Float[Array, "rows classes"],
+    labels: Int[Array, " p"],
+    margin: Float[Array, ""],
+    tolerance: Float[Array, ""],
+    current: Bool[Array, " m"],
+    history: Bool[Array, " p"],
+    active: Bool[Array, " classes"],
+) -> NativeCheck:
+    m = len(current)
+    real = jnp.concatenate([current, history])[:, None] & active
+    finite = jnp.all(jnp.isfinite(old) & jnp.isfinite(new), where=real)
+    winners = jnp.argmax(jnp.where(active, old[:m], -jnp.inf), 1)
+    kept = jnp.all(
+        (_leads(old[:m], winners, active) > 0) & (_leads(new[:m], winners, active) > 0), where=current
+    )
+    changes = jax.nn.log_softmax(new[:m], where=active) - jax.nn.log_softmax(old[:m], where=active)
+    loss_change = abs(changes).max(where=real[:m], initial=0)
+    smallest = _leads(new[m:], labels, active).min(where=history, initial=jnp.inf)
+    passed = finite & kept & (loss_change <= 2 * tolerance) & (smallest >= margin)
+    return NativeCheck(passed, finite, kept, loss_change, smallest)
+
+
 def check_native(
     before: ArrayLike,
     after: ArrayLike,
@@ -59,21 +84,11 @@ def check_native(
     current, history = mask("protected_mask", protected_mask, m), mask("history_mask", history_mask, p)
     active = mask("class_mask", class_mask, old.shape[1])
     names = class_labels(labels, history, active)
-    margin, tolerance = setting("margin", margin, NONNEGATIVE), setting("tolerance", tolerance, POSITIVE)
-
-    real = jnp.concatenate([current, history])[:, None] & active
-    finite = jnp.all(jnp.isfinite(old) & jnp.isfinite(new), where=real)
-    winners = jnp.argmax(jnp.where(active, old[:m], -jnp.inf), 1)
-    kept = jnp.all(
-        (_leads(old[:m], winners, active) > 0) & (_leads(new[:m], winners, active) > 0), where=current
-    )
-    changes = jax.nn.log_softmax(new[:m], where=active) - jax.nn.log_softmax(old[:m], where=active)
-    loss_change = abs(changes).max(where=real[:m], initial=0)
-    smallest = _leads(new[m:], names, active).min(where=history, initial=jnp.inf)
-    passed = finite & kept & (loss_change <= 2 * tolerance) & (smallest >= margin)
-    return NativeCheck(passed, finite, kept, loss_change, smallest)
+    limits = setting("margin", margin, NONNEGATIVE), setting("tolerance", tolerance, POSITIVE)
+    return _compare(old, new, names, *limits, current, history, active)
 
 
+@jax.jit
 def confirm(result: Write, head: Float[Array, "classes d"], check: NativeCheck) -> Write:
     """`result`, unless it is a commit that failed `check`: that is rolled back to the old `head`."""
     undo = (result.outcome == Outcome.COMMITTED.value) & ~check.passed

@@ -1,22 +1,13 @@
 """The least-norm solver. Nothing here is trusted: a mistake can only cause a rejection."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from .._inputs import matmul
-from .frames import Frame, replace_head, widen
+from .frames import Frame, Proposal, replace_head, widen
 from .targets import Target, prescribe
-
-
-class Proposal(NamedTuple):
-    head: Float[Array, "classes d"]
-    """The new head, as it would be stored."""
-    inverse: Float[Array, "rows d"]
-    """R^T, with A R close to the identity: the witness that the frame's rows are independent."""
 
 
 def factor(frame: Frame) -> tuple[Float[Array, "d rows"], Float[Array, "rows rows"]]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .enclosures import ROUNDING, Ball, exponents, on_grid, product
+from .enclosures import LARGEST_EXPONENT, ROUNDING, Ball, exponents, on_grid, product
 from .frames import Frame
 
 BUFFER = 4
@@ -44,7 +44,7 @@ def prescribe(frame: Frame) -> Target:
     logits, m = product(rows, head), len(frame.protected)
     margins, bounds = class_margins(Ball(*(part[m:] for part in logits)), frame.labels, frame.class_mask)
     settings = jnp.stack([frame.margin, frame.tolerance])
-    valid = rows.in_range & head.in_range & (exponents(settings) <= 64) & (frame.cap >= 0)
+    valid = rows.in_range & head.in_range & (exponents(settings) <= LARGEST_EXPONENT) & (frame.cap >= 0)
     valid &= (frame.margin >= 0) & (frame.tolerance > 0)
 
     # A margin too close to call counts as deficient: left alone, it would fail the check afterwards.

@@ -16,6 +16,21 @@ from .targets import prescribe
 RANK_THRESHOLD = 2.0**-17
 """Singular values under this fraction of the largest are too small for a float32 write."""
 
+ADVICE = {
+    Reason.INPUT: "every entry must be finite and below 2^20 in magnitude, and every setting in its range.",
+    Reason.LABEL: "every history row's label must be an active class.",
+    Reason.RANK: "the rows' rank is short by {missing}, to float32 precision. Drop or mask duplicate, zero "
+    "and nearly dependent rows; there can be at most d.",
+    Reason.CAP: "the write has norm {norm:.4g}, and needs a cap of {cap:.4g}.",
+    Reason.RESIDUAL: "the stored head meets its targets only within {residual:.4g}. It needs that "
+    "tolerance, or float32 weights if it has 16 bits.",
+    Reason.PREDICTION: "a protected row's top two classes are tied, or too close to call. Mask that row.",
+    Reason.MARGIN: "a history row ends too close to the margin to tell. Try a slightly larger margin, or a "
+    "larger tolerance if the logits are large.",
+    Reason.NATIVE: "the certificate held, but the model's own logits did not bear it out. They must be the "
+    "head's output, computed at float32 precision unless the tolerance is raised.",
+}
+
 
 class Outcome(IntEnum):
     SATURATED = 0
@@ -38,6 +53,25 @@ class Write(NamedTuple):
     """After a rejection for RANK, how many rows depend on the others, to float32 precision. Otherwise 0."""
     certificate: Certificate
 
+    def explain(self) -> str:
+        """What happened, and after a rejection what would be needed. For one write, outside `jit`."""
+        if self.outcome.shape:
+            raise ValueError(
+                f"explain describes one write, but this is a batch of shape {self.outcome.shape}"
+            )
+        bounds, outcome, reason = self.certificate, Outcome(int(self.outcome)), Reason(int(self.reason))
+        if outcome == Outcome.SATURATED:
+            return "Saturated: every history row has the margin already."
+        if outcome == Outcome.COMMITTED:
+            return f"Committed: lifted {(bounds.lifts > 0).sum()} of the rows, at a norm of {self.norm:.4g}."
+        # The factor keeps four digits from rounding a need down.
+        needs = {
+            "cap": 1.001 * float(bounds.ideal_norm),
+            "residual": 1.001 * max(float(bounds.protected_residual), float(bounds.history_residual)),
+        }
+        advice = ADVICE[reason].format(norm=float(self.norm), missing=int(self.missing_rank), **needs)
+        return f"Rejected ({reason.name}): {advice}"
+
 
 def _missing_rank(frame: Frame) -> Int[Array, ""]:
     _, triangle = factor(frame)
@@ -57,16 +91,12 @@ def transact(frame: Frame) -> Write:
     certificate = certify(frame, target, proposal)
     reason, needed = certificate.reason, jnp.any(target.lifts > 0)
     commit = certificate.accepted & needed
-    outcome = jnp.where(
-        certificate.accepted,
-        jnp.where(needed, Outcome.COMMITTED.value, Outcome.SATURATED.value),
-        Outcome.REJECTED.value,
-    )
+    outcome = jnp.where(needed, Outcome.COMMITTED.value, Outcome.SATURATED.value)
     unreadable = (reason == Reason.INPUT.value) | (reason == Reason.LABEL.value)
     dependent = reason == Reason.RANK.value
     return Write(
         head=replace_head(commit, proposal.head, old),
-        outcome=outcome.astype(jnp.int32),
+        outcome=jnp.where(certificate.accepted, outcome, Outcome.REJECTED.value).astype(jnp.int32),
         reason=reason,
         margins=jnp.where(frame.history_mask, jnp.where(unreadable, jnp.nan, target.margins), jnp.inf),
         norm=jnp.where(unreadable | dependent, jnp.inf, jnp.where(needed, certificate.stored_norm, 0)),
