@@ -1,12 +1,15 @@
 """The heavy arithmetic of the nulls, compiled. Inputs are standardised, so float32 is enough."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-UNITS_AT_ONCE = 32
+UNITS_AT_ONCE = 16
 LANCZOS_STEPS = 32
+_FORWARD = {"allow_negative_indices": False}
 
 Products = Float[Array, "draws x_units y_units"]
 
@@ -22,22 +25,27 @@ def permuted_products(
     orders: Int[Array, "draws episodes"],
 ) -> Products:
     """X'Y for each order of y's episodes, from the product of every pair of episodes, computed once."""
-    episodes, time, units = x.shape
-    width = min(units, UNITS_AT_ONCE)  # So that the pairs' products stay in the cache.
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, -units % width))).reshape(episodes, time, -1, width)
-    wide = y.transpose(1, 0, 2).reshape(time, -1)
+    (episodes, time, x_units), y_units = x.shape, y.shape[2]
+    width = min(x_units, UNITS_AT_ONCE)  # So that the pairs' products stay in the cache.
+    by_unit, wide = x.transpose(2, 0, 1), y.transpose(1, 0, 2).reshape(time, -1)
 
-    def some_units(part: Float[Array, "episodes width time"]) -> Array:
-        pairs = _dot("at,tb->ab", part.reshape(-1, time), wide).reshape(episodes, width, episodes, -1)
+    def fill_units(part: Array, products: Array) -> Array:
+        first = jnp.minimum(part * width, x_units - width)  # The last part may overlap the one before.
+        some = jax.lax.dynamic_slice_in_dim(by_unit, first, width).reshape(-1, time)
+        pairs = _dot("at,tb->ab", some, wide).reshape(width, episodes, episodes, y_units)
 
-        def draw(order: Array) -> Array:
-            picks = (jax.lax.dynamic_index_in_dim(pairs[i], order[i], 1, False) for i in range(episodes))
-            return sum(picks, jnp.zeros((), x.dtype))
+        def fill_draw(draw: Array, products: Array) -> Array:
+            picks = [
+                jax.lax.dynamic_slice(pairs, (0, i, orders[draw, i], 0), (width, 1, 1, y_units), **_FORWARD)
+                for i in range(episodes)
+            ]
+            total = functools.reduce(jnp.add, picks).reshape(1, width, y_units)
+            return jax.lax.dynamic_update_slice(products, total, (draw, first, 0), **_FORWARD)
 
-        return jax.lax.map(draw, orders)
+        return jax.lax.fori_loop(0, len(orders), fill_draw, products)
 
-    parts = jax.lax.map(some_units, x.transpose(2, 0, 3, 1))
-    return parts.swapaxes(0, 1).reshape(len(orders), -1, y.shape[2])[:, :units]
+    products = jnp.zeros((len(orders), x_units, y_units), x.dtype)
+    return jax.lax.fori_loop(0, -(-x_units // width), fill_units, products)
 
 
 @jax.jit

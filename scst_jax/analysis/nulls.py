@@ -63,7 +63,7 @@ def null_products(
     if null == "episodes":
 
         def orders(count: int) -> np.ndarray:
-            return rng.permuted(np.tile(np.arange(count, dtype=np.int32), (draws, 1)), axis=1)
+            return rng.permuted(np.tile(np.arange(count), (draws, 1)), axis=1)
 
         return _by_group(kernels.permuted_products, x, y, orders)
     episodes = 1 if null == "shift" else len(x)

@@ -4,13 +4,14 @@ import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float, PRNGKeyArray
 
 from scst_jax.envs.config import ConfigError, Natural, Range, require
 
 from . import nulls, resampling, significance
 from .nulls import Null
-from .recordings import Activity, Recordings, Usage, read, rows
+from .recordings import Activity, Mask, Recordings, Usage, read, rows
 from .residuals import covariate_basis, own_residuals, squares, varying_residuals
 from .significance import Draws, Values, Verdict
 
@@ -103,11 +104,14 @@ def plsc(
 
     basis, steps = covariate_basis(data.covariates, data.mask, time_locked), int(data.mask.sum())
     first, second = (_standardize(data, name, basis, time_locked) for name in "xy")
-    left, values, right = np.linalg.svd(_product(first.values, second.values))
+    total = _product(first.values, second.values)
+    left, values, right = np.linalg.svd(total.astype(np.float64))
     x_scores, y_scores, dims = _project(first.values, left), _project(second.values, right.T), len(values)
     sizes = squares(x_scores), squares(y_scores)
     in_sample = significance.correlation(values, sizes[0][:dims] * sizes[1][:dims])
-    scored = _held_out(first.values, second.values, data, time_locked, folds) if held_out else in_sample
+    scored = (
+        _held_out(first.values, second.values, total, data, time_locked, folds) if held_out else in_sample
+    )
 
     verdict = Verdict(None, np.full(dims, np.nan), np.empty((0, dims)))
     if draws:
@@ -159,23 +163,37 @@ def _standardize(data: Recordings, name: str, basis: Activity, time_locked: bool
 
 
 def _product(x: Activity, y: Activity) -> Float[np.ndarray, "x_units y_units"]:
-    return (x.reshape(-1, x.shape[2]).T @ y.reshape(-1, y.shape[2])).astype(np.float64)
+    return x.reshape(-1, x.shape[-1]).T @ y.reshape(-1, y.shape[-1])
 
 
 def _project(values: Activity, loadings: Float[np.ndarray, "units dims"]) -> Activity:
     return np.tensordot(values, loadings.astype(values.dtype), 1)
 
 
-def _held_out(x: Activity, y: Activity, data: Recordings, time_locked: bool, folds: int) -> Values:
+def _held_out(
+    x: Activity, y: Activity, total: np.ndarray, data: Recordings, time_locked: bool, folds: int
+) -> Values:
     """Each dimension's correlation, pooled over the test folds."""
     numbers = resampling.fold_numbers(data, folds, fewest=2)
     sums = np.zeros((3, min(x.shape[2], y.shape[2])))
     for train, test in resampling.splits(numbers, guarded=len(x) == 1):
-        fitted, tested = (own_residuals((x, y), data.covariates, each, time_locked) for each in (train, test))
-        left, _, right = np.linalg.svd(_product(*fitted), full_matrices=False)
-        a, b = map(_project, tested, (left, right.T))
+        left, _, right = scipy.linalg.svd(_product_within(x, y, total, data, train, time_locked), False)
+        a, b = map(_project, own_residuals((x, y), data.covariates, test, time_locked), (left, right.T))
         sums += [np.einsum("etd,etd->d", a, b), squares(a), squares(b)]
     return significance.correlation(sums[0], sums[1] * sums[2])
+
+
+def _product_within(
+    x: Activity, y: Activity, total: np.ndarray, data: Recordings, chosen: Mask, time_locked: bool
+) -> Float[np.ndarray, "x_units y_units"]:
+    """X'Y of the chosen steps' `own_residuals`, by taking from the total, which is quicker for most of them."""
+    rest = (data.mask & ~chosen).any(axis=1) if len(x) > 1 else np.s_[:, ~chosen[0]]
+    x_rest, y_rest, axes = x[rest], y[rest], (0,) if time_locked else (0, 1)
+    counts = np.maximum(chosen.sum(axes), 1)[..., None].astype(x.dtype)
+    # x and y are centred, so the chosen steps' sums are minus those of the rest.
+    product = total - _product(x_rest, y_rest) - _product(x_rest.sum(axes) / counts, y_rest.sum(axes))
+    basis = covariate_basis(data.covariates * chosen[..., None], chosen, time_locked).astype(x.dtype)
+    return product - _product(basis, x).T @ _product(basis, y) if basis.shape[2] else product
 
 
 def _require_enough(
