@@ -9,14 +9,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .base import Env, Step
 from .config import ConfigError, Count
-from .dmc_physics import Motion, Physics, load
+from .dmc_physics import Controls, Motion, Physics, load, one_kernel
+from .dmc_solver import Joints
 from .spaces import Box
 
 CONTROL_STEPS = 1000
 """The length of an episode, in every task of the suite."""
-
-HINGE = 3
-"""MuJoCo's `mjJNT_HINGE`."""
 
 
 class ControlState(NamedTuple):
@@ -54,7 +52,7 @@ class Control(Env):
     def _start(self, key: PRNGKeyArray) -> tuple[Motion, Float[Array, " coordinates"]]:
         raise NotImplementedError
 
-    def _read(self, motion: Motion, target: Array, action: Array) -> Reading:
+    def _read(self, motion: Motion, target: Array, action: Controls) -> Reading:
         raise NotImplementedError
 
     @property
@@ -75,22 +73,29 @@ class Control(Env):
                 f"action_repeat is {self.action_repeat}, but must divide an episode's {CONTROL_STEPS} steps."
             )
 
+    @one_kernel
     def reset(self, key: PRNGKeyArray) -> tuple[ControlState, Float[Array, " features"]]:
         motion, target = self._start(key)
         observation, _, conditions = self._read(motion, target, self.action_space.example())
         state = ControlState(motion, target, jnp.stack(conditions), jnp.zeros((), jnp.int32))
         return state, observation.astype(jnp.float32)
 
-    def step(self, key: PRNGKeyArray, state: ControlState, action: Float[Array, " actuators"]) -> Step:
+    def step(self, key: PRNGKeyArray, state: ControlState, action: Controls) -> Step:
+        shape = (self.action_space.size,)
+        if jnp.shape(action) != shape:
+            raise ConfigError(f"The action has shape {jnp.shape(action)}, but {self.domain} needs {shape}.")
+        return self._decide(state, jnp.asarray(action, float))
+
+    @one_kernel
+    def _decide(self, state: ControlState, action: Controls) -> Step:
         def control_step(motion: Motion, _: None) -> tuple[Motion, Reading]:
             motion = jax.lax.fori_loop(0, self.substeps, lambda _, m: self.physics.step(m, action), motion)
             return motion, self._read(motion, state.target, action)
 
         motion, readings = jax.lax.scan(control_step, state.motion, length=self.action_repeat)
         state = ControlState(motion, state.target, jnp.stack(readings.conditions)[:, -1], state.time + 1)
-        observation, reward = readings.observation[-1], readings.reward.sum()
-        timed_out = state.time >= self.horizon
-        return Step(state, observation.astype(jnp.float32), reward, jnp.zeros((), bool), timed_out)
+        observation, reward = readings.observation[-1].astype(jnp.float32), readings.reward.sum()
+        return Step(state, observation, reward, jnp.zeros((), bool), state.time >= self.horizon)
 
     def info(self, state: ControlState) -> dict[str, Array]:
         """The two conditions, and as `phase` their cell in Appendix Q's replay: first + 2 * second."""
@@ -98,13 +103,13 @@ class Control(Env):
         phase = first.astype(jnp.int32) + 2 * second.astype(jnp.int32)
         return {self.conditions[0]: first, self.conditions[1]: second, "phase": phase}
 
-    def _random_pose(self, key: PRNGKeyArray) -> Motion:
-        """At rest, with limited joints uniform in their range and free hinges uniform on the circle."""
+    def _random_pose(self, key: PRNGKeyArray) -> Joints:
+        """Limited joints are uniform in their range, and free hinges on the circle. Free slides stay put."""
         model = self.physics.model
-        limited, hinge = model.jnt_limited.astype(bool), model.jnt_type == HINGE
+        limited = model.jnt_limited.astype(bool)
         low, high = np.where(limited, model.jnt_range.T, [[-np.pi], [np.pi]])
-        qpos = jnp.where(limited | hinge, jax.random.uniform(key, low.shape, float, low, high), model.qpos0)
-        return self.physics.start(qpos, jnp.zeros(model.nv))
+        drawn = jax.random.uniform(key, low.shape, float, low, high)
+        return jnp.where(limited | self.physics.hinges, drawn, model.qpos0)
 
 
 class FingerTurnHard(Control):
@@ -114,24 +119,27 @@ class FingerTurnHard(Control):
     substeps = 2
     conditions = ("contact", "in_target")
     colliders = ("fingertip", "cap1", "cap2")
+    most_attempts = 1000
+    target_radius = 0.03
 
     def _start(self, key: PRNGKeyArray) -> tuple[Motion, Float[Array, " 2"]]:
         target_key, pose_key = jax.random.split(key)
         angle = jax.random.uniform(target_key, (), float, -np.pi, np.pi)
         radius = float(self.physics.model.geom("cap1").size.sum())
 
-        def redraw(carry: tuple[Array, Motion, Array]) -> tuple[Array, Motion, Array]:
-            motion = self._random_pose(jax.random.fold_in(pose_key, carry[0]))
-            return carry[0] + 1, motion, self.physics.collides(motion)
+        def draw(carry: tuple[Array, Joints, Array]) -> tuple[Array, Joints, Array]:
+            attempt = carry[2]
+            qpos = self._random_pose(jax.random.fold_in(pose_key, attempt))
+            return self.physics.collides(qpos) & (attempt < self.most_attempts), qpos, attempt + 1
 
-        first = (0, self.physics.start(jnp.zeros(3), jnp.zeros(3)), True)
-        _, motion, _ = jax.lax.while_loop(lambda carry: carry[2] & (carry[0] < 1000), redraw, first)
-        return motion, radius * jnp.stack([jnp.sin(angle), jnp.cos(angle)])
+        first = (jnp.bool(True), jnp.zeros(3), jnp.int32(1))
+        _, qpos, _ = jax.lax.while_loop(lambda carry: carry[0], draw, first)
+        return self.physics.at_rest(qpos), radius * jnp.stack([jnp.sin(angle), jnp.cos(angle)])
 
-    def _read(self, motion: Motion, target: Array, action: Array) -> Reading:
+    def _read(self, motion: Motion, target: Array, action: Controls) -> Reading:
         angle = motion.qpos[2]
         tip = float(self.physics.model.site("tip").pos[2]) * jnp.stack([-jnp.sin(angle), jnp.cos(angle)])
-        distance = jnp.linalg.norm(target - tip) - 0.03
+        distance = jnp.linalg.norm(target - tip) - self.target_radius
         parts = [motion.qpos[:2], tip, motion.qvel, jnp.log1p(motion.touch), target, distance]
         inside = distance <= 0
         return Reading(jnp.hstack(parts), inside.astype(float), ((motion.touch > 0).any(), inside))
@@ -145,13 +153,12 @@ class HopperHop(Control):
     conditions = ("standing", "at_speed")
 
     def _start(self, key: PRNGKeyArray) -> tuple[Motion, Float[Array, " 0"]]:
-        motion = self._random_pose(key)
-        touch = self.physics.step(motion, self.action_space.example()).touch
-        return motion._replace(touch=touch), jnp.zeros(0)
+        qpos = self._random_pose(key)
+        return self.physics.at_rest(qpos)._replace(touch=self.physics.touch_at_rest(qpos)), jnp.zeros(0)
 
-    def _read(self, motion: Motion, target: Array, action: Array) -> Reading:
+    def _read(self, motion: Motion, target: Array, action: Controls) -> Reading:
         torso, foot = (self.physics.model.body(name).id for name in ("torso", "foot"))
-        centres, velocities = self.physics.bodies(motion)
+        centres, velocities = self.physics.centres(motion)
         height, speed = centres[torso, 2] - centres[foot, 2], velocities[torso, 0]
         standing = (height >= 0.6) & (height <= 2)
         observation = jnp.hstack([motion.qpos[1:], motion.qvel, jnp.log1p(motion.touch)])
@@ -167,9 +174,9 @@ class CartpoleSwingup(Control):
 
     def _start(self, key: PRNGKeyArray) -> tuple[Motion, Float[Array, " 0"]]:
         qpos, qvel = 0.01 * jax.random.normal(key, (2, 2))
-        return self.physics.start(qpos + jnp.array([0, np.pi]), qvel), jnp.zeros(0)
+        return self.physics.at_rest(qpos + jnp.array([0, np.pi]))._replace(qvel=qvel), jnp.zeros(0)
 
-    def _read(self, motion: Motion, target: Array, action: Array) -> Reading:
+    def _read(self, motion: Motion, target: Array, action: Controls) -> Reading:
         cart, angle = motion.qpos
         cosine = jnp.cos(angle)
         upright = (1 + cosine) / 2

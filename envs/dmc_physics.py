@@ -1,71 +1,142 @@
-"""dm_control's model files, simulated by MJX."""
+"""dm_control's model files, simulated by MJX's stages around the solver in `dmc_solver`."""
 
-import contextlib
 import functools
-import io
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
+from .dmc_scalars import scalarized
+from .dmc_solver import Joints, Problem, solve
 from .extras import locate, need
+
+F = TypeVar("F", bound=Callable[..., Any])
+Controls = Float[Array, " actuators"]
 
 
 class Motion(NamedTuple):
     """All that one physics step hands to the next."""
 
-    qpos: Float[Array, " joints"]
-    qvel: Float[Array, " joints"]
-    warm_start: Float[Array, " joints"]
+    qpos: Joints
+    qvel: Joints
+    warm_start: Joints
     """The last acceleration, from which the constraint solver starts."""
     touch: Float[Array, " sensors"]
-    """The touch sensors' forces during the last physics step: one step old, as dm_control reports them."""
+    """The touch sensors' forces as the last physics step began, which is what dm_control reports."""
+
+
+def one_kernel(function: F) -> F:
+    """Jit `function`. On a CPU it becomes one native function, called once for each member of a batch.
+
+    XLA would otherwise compile and dispatch each of its small operations separately. The function may not
+    sort, scatter or call a library.
+    """
+
+    @jax.jit
+    @functools.wraps(function)
+    def dispatch(*args: Any) -> Any:
+        if jax.default_backend() != "cpu":
+            return function(*args)
+        # XLA aborts on a kernel that ignores an argument, so all of them travel in one array.
+        leaves, structure = jax.tree.flatten(args)
+        flat, unravel = ravel_pytree(leaves) if len(leaves) > 1 else (leaves[0], lambda leaf: [leaf])
+        call = jax.jit(lambda flat: function(*jax.tree.unflatten(structure, unravel(flat))))
+        return jax.custom_batching.sequential_vmap(
+            lambda flat: set_xla_metadata(call(flat), xla_cpu_small_call="true", inlineable="false")
+        )(flat)
+
+    return cast(F, dispatch)
 
 
 class Physics:
-    """One model of dm_control's suite. Its methods are jitted, so that a process traces each only once."""
+    """One model of the suite. Each has only hinges and slides, so positions integrate like velocities."""
 
     def __init__(self, domain: str, colliders: tuple[str, ...] | None) -> None:
         path = locate("dm_control", "control") / "suite" / f"{domain}.xml"
-        with contextlib.redirect_stdout(io.StringIO()):  # MJX announces each backend that it lacks.
-            mujoco, self._mjx = need("mujoco", "control"), need("mujoco.mjx", "control")
+        mujoco, self._mjx = need("mujoco", "control"), need("mujoco.mjx", "control")
         self.model = model = mujoco.MjModel.from_xml_path(str(path))
         model.opt.enableflags = 0  # Cartpole asks for its energy, which MJX refuses and no task reads.
+        model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # The dense form would call LAPACK.
         for geom in map(model.geom, range(model.ngeom)):
             if colliders is not None and geom.name not in colliders:
                 geom.contype = geom.conaffinity = 0
-        self._touch = model.sensor_adr[model.sensor_type == mujoco.mjtSensor.mjSENS_TOUCH]
+        self.hinges = model.jnt_type == int(mujoco.mjtJoint.mjJNT_HINGE)
+        self._touch = model.sensor_adr[model.sensor_type == int(mujoco.mjtSensor.mjSENS_TOUCH)]
+        self._elliptic = model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
         with jax.ensure_compile_time_eval():
             self._model = self._mjx.put_model(model, impl="jax")
             self._blank = self._mjx.make_data(model, impl="jax")
 
-    def _data(self, motion: Motion) -> Any:
-        return self._blank.replace(qpos=motion.qpos, qvel=motion.qvel, qacc_warmstart=motion.warm_start)
+        runge_kutta = model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4
+        self.step = scalarized(self._runge_kutta if runge_kutta else self._euler)
+        self.touch_at_rest = scalarized(self._touch_at_rest)
+        self.collides = scalarized(self._collides)
+        self.centres = scalarized(self._centres)
 
-    def start(self, qpos: Float[Array, " joints"], qvel: Float[Array, " joints"]) -> Motion:
-        """A motion that touches nothing."""
-        return Motion(qpos, qvel, jnp.zeros_like(qvel), jnp.zeros(self._touch.size))
+    def at_rest(self, qpos: Joints) -> Motion:
+        return Motion(qpos, jnp.zeros_like(qpos), jnp.zeros_like(qpos), jnp.zeros(self._touch.size))
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def step(self, motion: Motion, control: Float[Array, " actuators"]) -> Motion:
-        with jax.default_matmul_precision("highest"):
-            data = self._mjx.step(self._model, self._data(motion).replace(ctrl=control.astype(float)))
-        return Motion(data.qpos, data.qvel, data.qacc_warmstart, data.sensordata[self._touch])
+    def _run(self, stages: str, motion: Motion, **fields: Array) -> Any:
+        data = self._blank.replace(qpos=motion.qpos, qvel=motion.qvel, **fields)
+        for stage in stages.split():
+            data = getattr(self._mjx, stage)(self._model, data)
+        return data
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def collides(self, motion: Motion) -> Bool[Array, ""]:
-        with jax.default_matmul_precision("highest"):
-            data = self._mjx.collision(self._model, self._mjx.kinematics(self._model, self._data(motion)))
-        return (data._impl.contact.dist < 0).any()
+    def _forward(self, motion: Motion, control: Controls) -> Any:
+        """`mjx.forward`, but for its solver and the sensors of position and velocity."""
+        data = self._run("fwd_position fwd_velocity fwd_actuation fwd_acceleration", motion, ctrl=control)
+        rows = data._impl
+        cones = rows.ncon if self._elliptic else 0
+        problem = Problem(
+            mass=self._mjx.full_m(self._model, data),
+            smooth_force=data.qfrc_smooth,
+            jacobian=rows.efc_J.T,
+            reference=rows.efc_aref,
+            weight=rows.efc_D,
+            friction_loss=rows.efc_frictionloss[: rows.nefc - 3 * cones],
+            cone_friction=rows.contact.friction[:cones, :2],
+        )
+        acceleration = solve(problem, motion.warm_start)
+        solved = {
+            "qacc": acceleration,
+            "qfrc_constraint": problem.mass @ acceleration - problem.smooth_force,
+            "_impl.efc_force": problem.forces(problem.residual(acceleration)),
+        }
+        return self._mjx.sensor_acc(self._model, data.tree_replace(solved))
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def bodies(self, motion: Motion) -> tuple[Float[Array, "bodies 3"], Float[Array, "bodies 3"]]:
+    def _euler(self, motion: Motion, control: Controls) -> Motion:
+        data = self._mjx.euler(self._model, self._forward(motion, control))
+        return Motion(data.qpos, data.qvel, data.qacc, data.sensordata[self._touch])
+
+    def _runge_kutta(self, motion: Motion, control: Controls) -> Motion:
+        """The classical method of order 4. MJX's has its own solver built in."""
+
+        def advance(time: float, velocity: Joints, acceleration: Joints) -> Motion:
+            qpos, qvel = motion.qpos + time * velocity, motion.qvel + time * acceleration
+            return Motion(qpos, qvel, acceleration, motion.touch)
+
+        accelerate = jax.jit(lambda stage: self._forward(stage, control).qacc)
+        timestep = float(self.model.opt.timestep)
+        slopes = [(motion.qvel, accelerate(motion))]
+        for fraction in (0.5, 0.5, 1.0):
+            stage = advance(fraction * timestep, *slopes[-1])
+            slopes.append((stage.qvel, accelerate(stage)))
+        return advance(timestep, *jnp.tensordot(np.array([1, 2, 2, 1]) / 6, jnp.array(slopes), 1))
+
+    def _touch_at_rest(self, qpos: Joints) -> Float[Array, " sensors"]:
+        return self._forward(self.at_rest(qpos), jnp.zeros(self.model.nu)).sensordata[self._touch]
+
+    def _collides(self, qpos: Joints) -> Bool[Array, ""]:
+        return (self._run("kinematics collision", self.at_rest(qpos))._impl.contact.dist < 0).any()
+
+    def _centres(self, motion: Motion) -> tuple[Float[Array, "bodies 3"], Float[Array, "bodies 3"]]:
         """Each body's centre of mass, and the velocity of the centre of mass of its subtree."""
-        data = self._data(motion)
-        with jax.default_matmul_precision("highest"):
-            for stage in (self._mjx.kinematics, self._mjx.com_pos, self._mjx.com_vel, self._mjx.subtree_vel):
-                data = stage(self._model, data)
+        data = self._run("kinematics com_pos com_vel subtree_vel", motion)
         return data.xipos, data._impl.subtree_linvel
 
 

@@ -1,7 +1,10 @@
 """Optional packages, imported when they are first used."""
 
+import contextlib
 import importlib
 import importlib.util
+import io
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -18,8 +21,11 @@ def locate(package: str, extra: str) -> Path:
 
 def need(module: str, extra: str) -> ModuleType:
     """Import a module that comes with an extra."""
-    try:
+    if sys.modules.get(module) is not None:
         return importlib.import_module(module)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # MJX prints each backend that it lacks.
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise _missing(error.name or module, extra) from error
 
