@@ -255,5 +255,5 @@ def _places(eqn: JaxprEqn, indices: np.ndarray) -> tuple[np.ndarray, ...] | None
         places[axis] += indices[*outer, position]
     for axis, source in zip(batched, index_batched, strict=True):
         places[axis] = outer[source]
-    outside = (places.T < 0) | (places.T >= operand.shape)
-    return None if outside.any() else tuple(places)
+    inside = np.array_equal(places.T, np.clip(places.T, 0, np.array(operand.shape, int) - 1))
+    return tuple(places) if inside else None
