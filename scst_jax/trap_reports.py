@@ -11,8 +11,9 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from scst_jax import plots, reports, theory
+from scst_jax.csv_files import clean_name
 from scst_jax.envs.config import ConfigError, unknown
-from scst_jax.law_files import NamedLaws, clean_name, read_laws
+from scst_jax.law_files import NamedLaws, read_laws
 from scst_jax.reports import Picture, Table, number
 from scst_jax.runner import directory
 
