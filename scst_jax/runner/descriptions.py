@@ -78,6 +78,9 @@ def rebuild(description: Any, twin: Any = None, spares: Any = (), path: str = "l
         twin = twin if _matches(description, twin) else _find(description, spares, path)
         if "fields" not in description:
             return twin
+    elif twin is None and "type" in description:
+        # A guess at where its parts are. Searching for each would hash every array of a model many times.
+        twin = next((each for each in _reachable(spares) if type(each).__name__ == description["type"]), None)
     items = {
         name: rebuild(item, parts(twin).get(name), spares, f"{path}.{name}")
         for name, item in description["fields" if "fields" in description else "dict"].items()

@@ -28,9 +28,12 @@ class Preset(NamedTuple):
 
 
 class Workspace:
-    """A study's named runs. Asking again for one that exists resumes it, so a study skips finished work."""
+    """A study's named runs. Asking again for one that exists resumes it, so a study skips finished work.
 
-    def __init__(self, folder: Path, execution: dict[str, Any]):
+    Without a folder, nothing is stored.
+    """
+
+    def __init__(self, folder: Path | None, execution: dict[str, Any]):
         self._folder, self._execution = folder, execution
 
     def train(self, name: str, learner: Learner, seeds: int | Iterable[int], **arguments: Any) -> Run:
@@ -51,8 +54,10 @@ class Workspace:
         )
 
     def _run(self, name: str, begin: Callable[..., Run], arguments: dict[str, Any], external: Any) -> Run:
-        path = self._folder / "runs" / name
         options: dict[str, Any] = {"progress": name, "report": False} | self._execution
+        if self._folder is None:
+            return begin(**options)
+        path = self._folder / "runs" / name
         if (path / directory.CONFIG).exists():
             return resume(path, metrics=arguments.get("metrics"), external=external, **options)
         hosts.once(lambda: shutil.rmtree(path, ignore_errors=True))  # It stopped before it had a config.
@@ -78,6 +83,13 @@ class Study(Config):
             value, default = map(operator.attrgetter(path), (self, type(self)()))
             if value != default:
                 raise ConfigError(f"{path} is {value}, but the study sets it. {advice}.")
+
+    def require_choices(self, *names: str) -> None:
+        """Raise `ConfigError` unless each of these fields holds one or more values, all different."""
+        for name in names:
+            chosen = getattr(self, name)
+            if not chosen or len(set(chosen)) < len(chosen):
+                raise ConfigError(f"{name} is {chosen}, but must hold one or more different values.")
 
     @classmethod
     def preset(cls, name: str) -> Self:
