@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs.batch import AutoReset, Episodes, where
@@ -106,14 +107,24 @@ class Lesson(NamedTuple):
             masked = self.schedule.mask(model.params | changes)  # It may name a layer of another part.
             return {part: masked[part] for part in parts}
 
+        def step(gradients: Params, moments: optax.OptState, own: Params) -> tuple[Any, optax.OptState]:
+            updates, advanced = optimizer.update(mask(gradients), moments, own)
+            return optax.apply_updates(own, mask(updates)), hold(advanced, moments, own, mask)
+
         own, moments = {part: model.params[part] for part in parts}, model.optimizers[name]
         gradients, (means, extra) = jax.grad(objective, has_aux=True)(own)
-        updates, advanced = optimizer.update(mask(gradients), moments, own)
-        model = model._replace(
-            params=model.params | optax.apply_updates(own, mask(updates)),
-            optimizers=model.optimizers | {name: hold(advanced, moments, own, mask)},
-        )
-        return model, means, extra
+        own, moments = _unfused(step)(gradients, moments, own)
+        return Model(model.params | own, model.slow, model.optimizers | {name: moments}), means, extra
+
+
+def _unfused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, keep XLA from fusing `function` with what computes its arguments.
+
+    An optimiser that is fused with its gradients rounds differently beside a loss term of weight 0.
+    """
+    if jax.default_backend() != "cpu":
+        return function
+    return lambda *arguments: set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
 class OffPolicy(Agent):
