@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from PIL import Image
 
 from scst_jax import plots, stats
 from scst_jax.runner import directory
@@ -33,6 +34,23 @@ class Picture(NamedTuple):
     """Its file's name, without the suffix."""
     figure: Figure
     caption: str
+    animation: tuple[Callable[[int], None], int] | None = None
+    """A function that draws a frame on the figure, and the number of frames. The file is then a GIF."""
+
+    def image(self) -> tuple[str, bytes]:
+        """Its format and contents."""
+        file = io.BytesIO()
+        if self.animation is None:
+            self.figure.savefig(file, format="png", dpi=130)
+            return "png", file.getvalue()
+        (draw, count), frames = self.animation, []
+        for frame in range(count):
+            draw(frame)
+            self.figure.savefig(png := io.BytesIO(), format="png", dpi=80)
+            self.figure.set_layout_engine("none")  # Later frames keep the first one's layout.
+            frames.append(Image.open(png).convert("RGB"))
+        frames[0].save(file, "gif", save_all=True, append_images=frames[1:], duration=150, loop=0)
+        return "gif", file.getvalue()
 
 
 def number(value: float | None) -> str:
@@ -57,10 +75,10 @@ def write_report(
     directory.write_json(folder / SUMMARY, json.loads(json.dumps(summary), parse_constant=lambda _: None))
     images = []
     with matplotlib.rc_context(plots.STYLE):
-        for name, figure, caption in pictures():
-            figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-            directory.write(folder / FIGURES / f"{name}.png", png.getvalue())
-            images.append((base64.b64encode(png.getvalue()).decode(), caption))
+        for picture in pictures():
+            kind, data = picture.image()
+            directory.write(folder / FIGURES / f"{picture.name}.{kind}", data)
+            images.append((kind, base64.b64encode(data).decode(), picture.caption))
     source = importlib.resources.files("scst_jax").joinpath(REPORT).read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     text = page.render(
