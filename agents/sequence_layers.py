@@ -37,6 +37,7 @@ class UniformHead(Head):
 
 def lookup(table: Float[Array, "size width"], indices: Int[Array, "rows ones"]) -> Float[Array, "rows width"]:
     """`OneHot(indices, size).dense() @ table`."""
+    table = jnp.asarray(table)
 
     def add(total: Array, index: Array) -> tuple[Array, None]:
         return total + table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False), None

@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Env
@@ -124,7 +123,7 @@ class SequencePolicy(Policy):
         def init(observation: PyTree) -> PyTree:
             return self.init(jax.random.key(0), observation, env.action_space)
 
-        return int(optax.tree.size(jax.eval_shape(init, _example(env))["params"]))
+        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(init, _example(env))["params"]))
 
     def matched(self, parameters: int, env: Env) -> Self:
         """The same policy at the width whose count of parameters is nearest to this one."""

@@ -1,0 +1,114 @@
+"""Episodes of a chaser and an explorer, with both networks' activity, as NumPy arrays."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from scst_jax import analysis
+from scst_jax.agents import PairPPO, PPOState
+from scst_jax.agents.pair import MATCHES, Turn, seated
+from scst_jax.agents.policies import repeat
+from scst_jax.envs.chaser import ROLES
+
+EVALUATION_SEED = 0
+"""Every pair meets the same starts and action noise."""
+
+
+class Players(NamedTuple):
+    pair: PairPPO
+    state: PPOState
+    forgetful: bool = False
+    """Whether memory is cleared before every step. For the RNN, that is W_rec = 0."""
+
+
+class Recording(NamedTuple):
+    """Activity at step t belongs to the state before it, and is paired with the events about to happen."""
+
+    observation: PyTree
+    features: Float[np.ndarray, "episodes time agents units"]
+    action: Int[np.ndarray, "episodes time agents"]
+    before: dict[str, np.ndarray]
+    """The arena's `info` before each step."""
+    after: dict[str, np.ndarray]
+
+    @property
+    def valid(self) -> Bool[np.ndarray, " episodes"]:
+        return ~analysis.degenerate_episodes(np.stack([self.after[f"{role}_stuck"] for role in ROLES], -1))
+
+    @property
+    def vision(self) -> float:
+        """The share of all states, first and last included, with the agents within each other's field."""
+        return float(np.column_stack([self.before["in_vision"][:, 0], self.after["in_vision"]]).mean())
+
+
+def record(players: Players, episodes: int, steps: int) -> Recording:
+    pair, state, forgetful = players
+    return jax.device_get(_record(pair.replace(**{"env.length": steps}), state, forgetful, episodes))
+
+
+@jax.jit(static_argnums=(2, 3))
+def _record(pair: PairPPO, state: PPOState, forgetful: bool, episodes: int) -> Recording:
+    def keep(turn: Turn) -> Recording:
+        own = turn.observation, pair.layers(state, turn.carry, turn.observation)["features"], turn.action
+        return Recording(*_swap(own), *map(jax.vmap(pair.env.info), (turn.before, turn.after)))
+
+    return _swap(pair.play(state, jax.random.key(EVALUATION_SEED), episodes, keep, forgetful=forgetful))
+
+
+def replay(players: Players, observation: PyTree) -> Float[np.ndarray, "episodes time agents units"]:
+    """The activity of networks that watch recorded observations, and do not act."""
+    pair, state, forgetful = players
+    steps = jax.tree.leaves(observation)[0].shape[1]
+    return np.asarray(_replay(pair.replace(**{"env.length": steps}), state, forgetful, observation))
+
+
+@jax.jit(static_argnums=2)
+def _replay(pair: PairPPO, state: PPOState, forgetful: bool, observation: PyTree) -> Array:
+    blank = repeat(repeat(pair.initial_carry(), len(jax.tree.leaves(observation)[0])), len(ROLES))
+
+    def advance(carry: PyTree, seen: PyTree) -> tuple[PyTree, Array]:
+        features = pair.layers(state, carry, _swap(seen))["features"]
+        return blank if forgetful else jax.vmap(pair.policy)(state, _swap(seen), carry)[0], _swap(features)
+
+    return _swap(jax.lax.scan(advance, blank, _swap(observation))[1])
+
+
+def _swap(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+
+
+def behavior(players: Players, match: str) -> dict[str, float]:
+    """`PairPPO.behavior` in one of `MATCHES`."""
+    return jax.tree.map(float, _behavior(*players, np.array(MATCHES[match])))
+
+
+@jax.jit(static_argnums=2)
+def _behavior(pair: PairPPO, state: PPOState, forgetful: bool, random: Array) -> dict[str, Array]:
+    return pair.behavior(state, jax.random.key(EVALUATION_SEED), random, forgetful)
+
+
+def action_weights(players: Players) -> Float[np.ndarray, "units actions"]:
+    """Of the chaser."""
+    return np.asarray(seated(players.state, "chaser").params["heads"]["logits"]["kernel"])
+
+
+def without(players: Players, subspace: analysis.Subspace) -> Players:
+    """The same pair, but the chaser's action head reads activity with the subspace removed.
+
+    Removal is affine, so it is folded into the head. The memory and the explorer are untouched.
+    """
+    params = jax.tree.map(np.array, players.state.params)
+    head, units = params["heads"]["logits"], len(subspace.mean)
+    images = np.asarray(analysis.remove_subspace(jnp.eye(units + 1, units), _square(subspace)))
+    head["bias"][0] += images[-1] @ head["kernel"][0]
+    head["kernel"][0] = (images[:-1] - images[-1]) @ head["kernel"][0]
+    return players._replace(state=players.state._replace(params=params))
+
+
+def _square(subspace: analysis.Subspace) -> analysis.Subspace:
+    """Padded, so that every subspace compiles as one."""
+    units, dims = subspace.basis.shape
+    return subspace._replace(basis=np.pad(subspace.basis, ((0, 0), (0, units - dims))))
