@@ -150,7 +150,7 @@ def _design(features: Rows, covariates: Rows, train: np.ndarray) -> Rows:
         covariates /= np.abs(covariates).max(axis=0).clip(1e-300)
         left -= covariates @ np.linalg.lstsq(covariates[train], left[train], rcond=ROUNDING)[0]
     spread, size = (np.sqrt(np.einsum("s,su,su->u", train / train.sum(), a, a)) for a in (left, features))
-    left /= np.where(spread > ROUNDING * size, spread, np.inf)
+    left /= np.where(spread > ROUNDING**2 * size, spread, np.inf)
     return design
 
 

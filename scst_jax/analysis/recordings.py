@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from scst_jax.envs.config import ConfigError
 
@@ -32,7 +32,7 @@ class Recordings(NamedTuple):
     mask: Mask
     given: Mask
     """The mask with every episode that was given."""
-    recorded_steps: int
+    lengths: Int[np.ndarray, " given_episodes"]
     continuous: bool
 
     @property
@@ -40,9 +40,15 @@ class Recordings(NamedTuple):
         """Whether the episodes differ in the steps that they have, or a continuous recording lacks some."""
         return not (self.mask if self.continuous else self.mask == self.mask[0]).all()
 
+    def time_locked(self, asked: bool) -> bool:
+        """Whether to remove time-locked means, which one recording does not have."""
+        if asked and len(self.mask) == 1 < len(self.given):
+            raise ConfigError(f"Too few episodes: only one of {len(self.given)} is left.")
+        return asked and len(self.mask) > 1
+
     def per_step(self, name: str, values: Any) -> Shaped[np.ndarray, "episodes time"]:
         """Values given for each episode or step, laid out as the mask is."""
-        return _per_step(name, values, self.given.shape, self.continuous)[self.given.any(axis=1)]
+        return _per_step(name, values, self.lengths, self.continuous)[self.given.any(axis=1)]
 
     def as_given(self, values: np.ndarray, fill: Any) -> np.ndarray:
         """Results for each step in use, laid out as the input was, with `fill` at the other steps."""
@@ -56,7 +62,7 @@ class Recordings(NamedTuple):
     def usage(self, **varying: Bool[np.ndarray, " units"]) -> Usage:
         steps, absent = int(self.mask.sum()), np.flatnonzero(~self.given.any(axis=1))
         units = {name: tuple(np.flatnonzero(~kept).tolist()) for name, kept in varying.items()}
-        return Usage(len(self.mask), steps, tuple(absent.tolist()), self.recorded_steps - steps, units)
+        return Usage(len(self.mask), steps, tuple(absent.tolist()), int(self.lengths.sum()) - steps, units)
 
 
 def rows(values: np.ndarray, mask: Mask) -> np.ndarray:
@@ -72,13 +78,13 @@ def read(
     shape = next(iter(values.values())).shape[:2]
     used = np.arange(shape[1]) < lengths[:, None]
     if mask is not None:
-        chosen = _per_step("mask", mask, shape, continuous)
+        chosen = _per_step("mask", mask, lengths, continuous)
         if chosen.dtype.kind not in "biuf" or not np.isin(chosen, (0, 1)).all():
             raise ConfigError("mask must hold only True (keep) and False (leave out), or 1 and 0.")
         used = used & chosen.astype(bool)
     values["covariates"] = np.zeros((*shape, 0))
     if covariates is not None:
-        columns = _per_step("covariates", covariates, shape, continuous, columns=True)
+        columns = _per_step("covariates", covariates, lengths, continuous, columns=True)
         values["covariates"] = _numbers("covariates", columns)
 
     asked = used
@@ -102,7 +108,7 @@ def read(
         present = used.any(axis=1)
         values = {name: array[present] * used[present, :, None] for name, array in values.items()}
     confounds = values.pop("covariates")
-    return Recordings(values, confounds, used[used.any(axis=1)], used, int(lengths.sum()), continuous)
+    return Recordings(values, confounds, used[used.any(axis=1)], used, lengths, continuous)
 
 
 def _aligned(arrays: Mapping[str, Any]) -> tuple[dict[str, Activity], np.ndarray, bool]:
@@ -158,10 +164,13 @@ def _numbers(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _per_step(
-    name: str, given: Any, shape: tuple[int, ...], continuous: bool, columns: bool = False
+    name: str, given: Any, lengths: np.ndarray, continuous: bool, columns: bool = False
 ) -> np.ndarray:
     """Values for each episode or step, as (episodes, time), and then any columns."""
-    array = original = _padded(name, given)[0]
+    original, ragged = _padded(name, given)
+    array, shape = original, (len(lengths), int(lengths.max()))
+    if ragged is not None and not np.array_equal(ragged, lengths):
+        raise ConfigError(f"The episodes of {name} must be as long as those of the activity.")
     if continuous:
         array = array[None]
     elif array.shape[:2] != shape and array.shape[:1] == shape[:1] and array.ndim <= 1 + columns:

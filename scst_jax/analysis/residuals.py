@@ -12,7 +12,7 @@ from scst_jax.envs.config import ConfigError
 from .recordings import Activity, Mask, Recordings, read, rows
 
 ROUNDING = 1e-6
-"""Variation below this share of a unit's size is taken for rounding error: about eight float32 steps."""
+"""Variation below this share of a unit's size is float32's rounding error. Float64's is its square."""
 
 
 def time_locked_residuals(x: Any, *, mask: Any = None, drop_missing: bool = False) -> Activity:
@@ -26,8 +26,7 @@ def time_locked_residuals(x: Any, *, mask: Any = None, drop_missing: bool = Fals
 def centered(values: Activity, mask: Mask, time_locked: bool) -> Activity:
     """Without each unit's mean, at each step or overall. Masked steps are zero, before and after."""
     axes = (0,) if time_locked else (0, 1)
-    # Float64 for the long sum alone: one over episodes is short.
-    total = values.sum(axes, None if time_locked else np.float64)
+    total = values.sum(axes, np.float64)
     result = values - (total / np.maximum(mask.sum(axes), 1)[..., None]).astype(values.dtype)
     result[~mask] = 0
     return result
@@ -54,7 +53,10 @@ def residuals(values: Activity, basis: Activity, mask: Mask, time_locked: bool) 
 
 def squares(values: Activity) -> Float[np.ndarray, " units"]:
     """Each unit's sum of squares."""
-    return np.einsum("etu,etu->eu", values, values).sum(axis=0, dtype=np.float64)
+    sums = np.einsum("etu,etu->eu", values, values).sum(axis=0, dtype=np.float64)
+    extreme = ~((sums > 1e-20) & (sums < 1e30))  # Squares that float32 may not hold.
+    sums[extreme] = np.sum(values[..., extreme].astype(np.float64) ** 2, axis=(0, 1))
+    return sums
 
 
 def varying_residuals(
@@ -63,7 +65,9 @@ def varying_residuals(
     """The residuals of the units that still vary, and which units those are."""
     values = data.arrays[name]
     result = residuals(values, basis, data.mask, time_locked)
-    varying = squares(result) > ROUNDING**2 * squares(values)
+    varying = squares(result) > (ROUNDING if values.dtype == np.float32 else ROUNDING**2) ** 2 * squares(
+        values
+    )
     if not varying.any():
         removed = ["time-locked means"] * time_locked + ["covariates"] * bool(basis.shape[2])
         after = f" once the {' and '.join(removed)} are removed" if removed else ""

@@ -23,6 +23,7 @@ class SharedDimensions(NamedTuple):
     """What `plsc` found. Dimensions are in order of covariance, as many as the fewer varying units."""
 
     top_correlation: float
+    """The first of `correlations`."""
     significant: int | None
     """The number of dimensions that pass the test. None if there were no draws."""
     correlations: Values
@@ -82,8 +83,8 @@ def plsc(
         held_out: Score the correlations on episodes, or blocks of time, that the loadings were not fitted
             on. This needs 4 episodes.
         null: "episodes" permutes y's episodes, "signs" flips their signs, "shift" turns all of y in a circle
-            and "episode-shifts" turns each episode. The default is "signs" with masked steps or covariates,
-            and otherwise "episodes", or "shift" for one recording.
+            and "episode-shifts" turns each episode. The default is "signs" if steps are masked or lengths
+            differ, and otherwise "episodes", or "shift" for one recording.
         min_shift: The smallest circular shift. Above 0 the test is no longer exact.
         test: "step-down" counts the leading run, each dimension against the null's largest value without the
             earlier ones. "report" counts all that exceed the null at their rank. "paper" counts the leading
@@ -98,7 +99,7 @@ def plsc(
     require("min_shift", min_shift, Natural)
     rng = resampling.generator(key)
     data = read({"x": x, "y": y}, mask, covariates, drop_missing)
-    time_locked = remove_time_locked and len(data.mask) > 1
+    time_locked = data.time_locked(remove_time_locked)
     null = null or nulls.default_null(data)
     _require_enough(data, null, test, draws, alpha, held_out)
 
@@ -186,7 +187,7 @@ def _held_out(
 def _product_within(
     x: Activity, y: Activity, total: np.ndarray, data: Recordings, chosen: Mask, time_locked: bool
 ) -> Float[np.ndarray, "x_units y_units"]:
-    """X'Y of the chosen steps' `own_residuals`, by taking from the total, which is quicker for most of them."""
+    """X'Y of the chosen steps' `own_residuals`, found quickly by taking the rest from the total."""
     rest = (data.mask & ~chosen).any(axis=1) if len(x) > 1 else np.s_[:, ~chosen[0]]
     x_rest, y_rest, axes = x[rest], y[rest], (0,) if time_locked else (0, 1)
     counts = np.maximum(chosen.sum(axes), 1)[..., None].astype(x.dtype)

@@ -42,7 +42,7 @@ def cka(
     require("debias", debias, Debias)
     data = read({"x": x, "y": y}, mask, covariates, drop_missing)
     used, episodes = data.mask, len(data.mask)
-    time_locked = remove_time_locked and episodes > 1
+    time_locked = data.time_locked(remove_time_locked)
     if debias == "episodes" and time_locked and episodes < 4:
         raise ConfigError(f"Too few episodes: debiased CKA needs 4, but there are {episodes}.")
     if used.sum() < 4:

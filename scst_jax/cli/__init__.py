@@ -78,6 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("--dim", required=True, type=int, metavar="N", help="the code's dimensions")
     diagnose.add_argument("--out", metavar="DIR", help="a new folder (default: one under runs/)")
 
+    compare = command("compare", "Find the dimensions that two recordings share, and write a report.")
+    compare.add_argument("x", metavar="A.npy", help="an array of (episodes, time, units) or (time, units)")
+    compare.add_argument("y", metavar="B.npy", help="the same steps, with any number of units")
+    compare.add_argument("--mask", metavar="FILE", help="for each episode or step: true to keep it")
+    compare.add_argument("--covariates", metavar="FILE", help="for each episode or step: what to regress out")
+    compare.add_argument("--labels", metavar="FILE", help="for each episode or step: a class to decode")
+    compare.add_argument("--drop-missing", action="store_true", help="leave out and count what is NaN")
+    compare.add_argument("--keep-time-locked", action="store_true", help="keep the mean over episodes in")
+    compare.add_argument("--draws", type=int, default=200, metavar="N", help="of the null (default: 200)")
+    compare.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    compare.add_argument("--out", metavar="DIR", help="a new folder (default: one under runs/)")
+
     bench = command("bench", "Time the benchmarks on this machine's device.")
     bench.add_argument("cases", nargs="*", help="names from --list (default: the short ones)")
     bench.add_argument("--all", action="store_true", help="time every case")

@@ -98,6 +98,25 @@ def _diagnose(options: Namespace) -> None:
     print(f"Report: {out / reports.REPORT}")
 
 
+def _compare(options: Namespace) -> None:
+    from scst_jax.comparison_reports import compare_files
+
+    given = {name: getattr(options, name) for name in ("x", "y", "mask", "covariates", "labels")}
+    out = Path(options.out or _new_folder("compare"))
+    lead, tables = compare_files(
+        {name: Path(file) for name, file in given.items() if file is not None},
+        out,
+        seed=options.seed,
+        draws=options.draws,
+        drop_missing=options.drop_missing,
+        remove_time_locked=not options.keep_time_locked,
+    )
+    print(*lead, sep="\n", end="\n\n")
+    for table in tables:
+        show(table)
+    print(f"Report: {out / reports.REPORT}")
+
+
 def _bench(options: Namespace) -> None:
     from scst_jax.benchmarks import harness
     from scst_jax.benchmarks.cases import CASES
@@ -127,6 +146,7 @@ COMMANDS = {
     "resume": _resume,
     "report": _report,
     "diagnose": _diagnose,
+    "compare": _compare,
     "bench": _bench,
 }
 
