@@ -1,11 +1,21 @@
 """Every benchmark case, by name."""
 
-from . import chaser_cases, doorkey_cases, fiber_cases, plsc_cases, ppo_cases, solver_cases, study_cases
+from . import (
+    chaser_cases,
+    doorkey_cases,
+    fiber_cases,
+    fine_tuning_cases,
+    plsc_cases,
+    ppo_cases,
+    solver_cases,
+    study_cases,
+)
 
 CASES = (
     ppo_cases.CASES
     | doorkey_cases.CASES
     | fiber_cases.CASES
+    | fine_tuning_cases.CASES
     | chaser_cases.CASES
     | plsc_cases.CASES
     | solver_cases.CASES
