@@ -2,6 +2,7 @@
 
 from .chaser import WeightNorm, chaser_ppo
 from .cnn_policy import CNNPolicy
+from .continual import Continual
 from .controller_probe import ControllerProbe, ProbeTask, measure_controllers
 from .convolutions import Conv, flatten_images
 from .distributions import Categorical, Gaussian, RouteThenControl
@@ -43,6 +44,7 @@ __all__ = [
     "Batch",
     "CNNPolicy",
     "Categorical",
+    "Continual",
     "ControllerProbe",
     "Conv",
     "Dense",

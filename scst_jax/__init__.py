@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import agents, analysis, envs, ladder, plots, stats, studies, theory
+    from . import agents, analysis, coupling, envs, ladder, plots, pretrained, stats, studies, texts, theory
     from .envs.config import Config, ConfigError
     from .ladder import diagnose_agent
     from .runner.directory import StorageError
@@ -26,16 +26,19 @@ __all__ = [
     "StorageError",
     "agents",
     "analysis",
+    "coupling",
     "diagnose_agent",
     "envs",
     "fork",
     "ladder",
     "load",
     "plots",
+    "pretrained",
     "resume",
     "rollout",
     "stats",
     "studies",
+    "texts",
     "theory",
     "train",
     "train_fn",

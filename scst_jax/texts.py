@@ -111,6 +111,7 @@ def _assemble(rows: Iterable[Row]) -> list[Text]:
             raise ConfigError(f"line {line} has the split {given[0]!r}, not one of {', '.join(SPLITS)}.")
         if texts and bool(split) != bool(texts[0].split):
             raise ConfigError(f"line {line}: either every line has a split, or none has.")
+        text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
         texts.append(
             Text(" ".join(unicodedata.normalize("NFC", text).split()), labels.add(label, line), split)
         )

@@ -42,7 +42,8 @@ def tables(results: xr.Dataset) -> Iterator[Table]:
     if "nested_correct" in results:
         nested = part(results, "nested")
         rows = []
-        for seed, counts in coupling.scores(nested)["correct"].groupby("seed"):
+        for seed in nested["seed"].values.tolist():
+            counts = coupling.scores(nested.sel(seed=seed))["correct"]
             steps = nested["step"].sel(seed=seed).dropna("commits")
             terms = counts.diff("commits").sel(commits=steps["commits"])
             rows.append([str(seed), listed(steps, ".0f"), listed(terms), listed(terms.sum())])

@@ -10,8 +10,10 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
+import scst_jax as scst
 from scst_jax import ConfigError
 from scst_jax.agents import continual
+from scst_jax.agents.bert import PAD, Architecture
 from scst_jax.agents.continual import ALLOCATIONS, Continual, Distillation, Fiber, FlaxEncoder, Replay, Tasks
 from scst_jax.agents.continual.replay import Reservoir, Signal, shifted_flags
 from scst_jax.agents.continual.tasks import Rows
@@ -250,3 +252,26 @@ def test_the_probes_agree_with_the_chain_rule_and_finite_differences():
     assert continual.first_order_value(learner, state, 3) == pytest.approx(slope, rel=0.02)
     gradient = continual.future_sensitivity(learner, parent, 3)
     assert jnp.vdot(gradient, after - before) == pytest.approx(slope, rel=0.02)
+
+
+@pytest.mark.slow
+def test_bert_with_distillation_and_writes_keeps_its_types_and_vmaps_over_arms():
+    rng, labels = np.random.default_rng(0), np.arange(24) % 4
+    tokens = np.where(np.arange(6) < rng.integers(3, 7, (24, 1)), rng.integers(30, size=(24, 6)), PAD)
+    tasks = Tasks.of((tokens, labels), (tokens, labels), classes_per_task=2)
+    encoder = continual.BertEncoder(Architecture(30, 6, 16, 1, 2, 16, "mean"), room=16)
+    parts = {
+        "replay": Replay(8, 2, swap=True),
+        "distillation": Distillation(),
+        "fiber": Fiber(cap=9.0, period=2),
+    }
+    learner = strengthen(Continual(tasks, encoder, 5, 2, **parts))
+    with jax.enable_x64(True):
+        first = jax.eval_shape(learner.init, jax.random.key(0))
+        assert first == jax.eval_shape(learner.update, first, np.int32(0))[0]
+
+    options = {"steps": 12, "evaluations": 1, "sweep": {"fiber.until": [0, 99]}, "progress": False}
+    with jax.default_matmul_precision("highest"):
+        lone, together = (scst.train(learner, 2, block_size=size, **options).metrics for size in (1, 4))
+    assert (lone["commits"] > 0).values.ravel().tolist() == [False, False, True, True]
+    np.testing.assert_allclose(together.to_array(), lone.to_array(), rtol=1e-3)
