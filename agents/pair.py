@@ -1,13 +1,14 @@
 """A chaser and an explorer that learn independently, by PPO, from the episodes they play together."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from scst_jax.envs.batch import where
 from scst_jax.envs.chaser import ROLES, Chaser, ChaserState
 from scst_jax.envs.config import ConfigError
 
@@ -80,7 +81,11 @@ class PairPPO(PPO):
         return {f"{match}_{name}": x[i] for name, x in scores.items() for i, match in enumerate(MATCHES)}
 
     def behavior(
-        self, state: PPOState, key: PRNGKeyArray, random: Bool[Array, " agents"], forgetful: bool = False
+        self,
+        state: PPOState,
+        key: PRNGKeyArray,
+        random: Bool[Array, " agents"],
+        forgetful: Bool[ArrayLike, ""] = False,
     ) -> dict[str, Array]:
         """Means over `eval_episodes` episodes. Vision and distance are those after each step."""
 
@@ -125,8 +130,8 @@ class PairPPO(PPO):
         episodes: int,
         keep: Callable[[Turn], PyTree],
         *,
-        random: Any = (False, False),
-        forgetful: bool = False,
+        random: Sequence[bool] | Array = (False, False),
+        forgetful: Bool[ArrayLike, ""] = False,
         actions: Actions = "sample",
     ) -> PyTree:
         """Play whole episodes, stacking over time what `keep` takes from each turn.
@@ -139,9 +144,9 @@ class PairPPO(PPO):
 
         def advance(now: tuple[ChaserState, PyTree], noise: Array) -> tuple[Any, PyTree]:
             turn, carry = self._turn(state, *now, noise, jnp.asarray(random), actions)
-            return (turn.after, blank if forgetful else carry), keep(turn)
+            return (turn.after, where(jnp.asarray(forgetful), blank, carry)), keep(turn)
 
-        blank = self._blank(episodes)
+        blank = self.blank(episodes)
         return jax.lax.scan(advance, (arenas, blank), noise)[1]
 
     def collect_together(self, state: PPOState, iteration: Int[Array, ""]) -> Trajectory:
@@ -163,7 +168,7 @@ class PairPPO(PPO):
                 turn.reward,
             )
 
-        _, steps, carries = self._scan(advance, (arenas, self._blank(self.num_envs)), noise)
+        _, steps, carries = self._scan(advance, (arenas, self.blank(self.num_envs)), noise)
         (observation, info, action, log_prob, value, reward), carries = jax.tree.map(
             lambda x: x.swapaxes(0, 1),
             (steps, None if self.sequence_length == self.rollout_steps else carries),
@@ -175,7 +180,8 @@ class PairPPO(PPO):
             observation, info, first, action, log_prob, value, reward, last, never, following, carries
         )
 
-    def _blank(self, episodes: int) -> PyTree:
+    def blank(self, episodes: int) -> PyTree:
+        """Both agents' memories at the start of these episodes."""
         return repeat(repeat(self.initial_carry(), episodes), len(ROLES))
 
     def _turn(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from scst_jax import analysis
 from scst_jax.agents import PairPPO, PPOState
 from scst_jax.agents.pair import MATCHES, Turn, seated
-from scst_jax.agents.policies import repeat
+from scst_jax.envs.batch import where
 from scst_jax.envs.chaser import ROLES
 
 EVALUATION_SEED = 0
@@ -49,8 +49,8 @@ def record(players: Players, episodes: int, steps: int) -> Recording:
     return jax.device_get(_record(pair.replace(**{"env.length": steps}), state, forgetful, episodes))
 
 
-@jax.jit(static_argnums=(2, 3))
-def _record(pair: PairPPO, state: PPOState, forgetful: bool, episodes: int) -> Recording:
+@jax.jit(static_argnums=3)
+def _record(pair: PairPPO, state: PPOState, forgetful: Array, episodes: int) -> Recording:
     def keep(turn: Turn) -> Recording:
         own = turn.observation, pair.layers(state, turn.carry, turn.observation)["features"], turn.action
         return Recording(*_swap(own), *map(jax.vmap(pair.env.info), (turn.before, turn.after)))
@@ -65,13 +65,14 @@ def replay(players: Players, observation: PyTree) -> Float[np.ndarray, "episodes
     return np.asarray(_replay(pair.replace(**{"env.length": steps}), state, forgetful, observation))
 
 
-@jax.jit(static_argnums=2)
-def _replay(pair: PairPPO, state: PPOState, forgetful: bool, observation: PyTree) -> Array:
-    blank = repeat(repeat(pair.initial_carry(), len(jax.tree.leaves(observation)[0])), len(ROLES))
+@jax.jit
+def _replay(pair: PairPPO, state: PPOState, forgetful: Array, observation: PyTree) -> Array:
+    blank = pair.blank(len(jax.tree.leaves(observation)[0]))
 
     def advance(carry: PyTree, seen: PyTree) -> tuple[PyTree, Array]:
         features = pair.layers(state, carry, _swap(seen))["features"]
-        return blank if forgetful else jax.vmap(pair.policy)(state, _swap(seen), carry)[0], _swap(features)
+        carry, _ = jax.vmap(pair.policy)(state, _swap(seen), carry)
+        return where(forgetful, blank, carry), _swap(features)
 
     return _swap(jax.lax.scan(advance, blank, _swap(observation))[1])
 
@@ -85,8 +86,8 @@ def behavior(players: Players, match: str) -> dict[str, float]:
     return jax.tree.map(float, _behavior(*players, np.array(MATCHES[match])))
 
 
-@jax.jit(static_argnums=2)
-def _behavior(pair: PairPPO, state: PPOState, forgetful: bool, random: Array) -> dict[str, Array]:
+@jax.jit
+def _behavior(pair: PairPPO, state: PPOState, forgetful: Array, random: Array) -> dict[str, Array]:
     return pair.behavior(state, jax.random.key(EVALUATION_SEED), random, forgetful)
 
 

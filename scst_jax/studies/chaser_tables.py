@@ -215,7 +215,7 @@ def _degeneracy(results: xr.Dataset, episodes: int) -> Table:
     columns = ["architecture", "task", "valid episodes by seed", "pairs left out", "untrained", "no memory"]
     note = (
         f"Of {episodes}. Analyses leave out degenerate episodes, and pairs with fewer than "
-        f"{FEWEST_EPISODES} valid ones; held-out correlations need 4. The report left out 3 of its 20 SSM pairs."
+        f"{FEWEST_EPISODES} valid ones (4 to hold any out). The report left out 3 of its 20 SSM pairs."
     )
     return Table("Degenerate episodes", columns, rows, note)
 
