@@ -68,6 +68,7 @@ class Control(Env):
         return CONTROL_STEPS // self.action_repeat
 
     def validate(self) -> None:
+        _ = self.physics  # Loading it finds a missing extra.
         if CONTROL_STEPS % self.action_repeat:
             raise ConfigError(
                 f"action_repeat is {self.action_repeat}, but must divide an episode's {CONTROL_STEPS} steps."
@@ -118,7 +119,7 @@ class FingerTurnHard(Control):
     domain = "finger"
     substeps = 2
     conditions = ("contact", "in_target")
-    colliders = ("fingertip", "cap1", "cap2")
+    colliders = ("fingertip", "cap1", "cap2")  # No other pair comes within reach.
     most_attempts = 1000
     target_radius = 0.03
 
@@ -188,3 +189,10 @@ class CartpoleSwingup(Control):
             upright * centred * small_control * small_velocity,
             (cosine >= 0.995, jnp.abs(cart) <= 0.25),
         )
+
+
+DMC_TASKS: dict[str, type[Env]] = {
+    "dmc/cartpole-swingup": CartpoleSwingup,
+    "dmc/finger-turn-hard": FingerTurnHard,
+    "dmc/hopper-hop": HopperHop,
+}

@@ -43,14 +43,27 @@ def one_kernel(function: F) -> F:
         if jax.default_backend() != "cpu":
             return function(*args)
         # XLA aborts on a kernel that ignores an argument, so all of them travel in one array.
-        leaves, structure = jax.tree.flatten(args)
-        flat, unravel = ravel_pytree(leaves) if len(leaves) > 1 else (leaves[0], lambda leaf: [leaf])
-        call = jax.jit(lambda flat: function(*jax.tree.unflatten(structure, unravel(flat))))
+        flat, unravel = ravel_pytree(jax.tree.map(_key_to_bytes, args))
+        call = jax.jit(lambda flat: function(*jax.tree.map(_key_from_bytes, unravel(flat), args)))
         return jax.custom_batching.sequential_vmap(
             lambda flat: set_xla_metadata(call(flat), xla_cpu_small_call="true", inlineable="false")
         )(flat)
 
     return cast(F, dispatch)
+
+
+def _key_to_bytes(leaf: Array) -> Array:
+    """Bytes, unlike a key, can share an array with floats."""
+    if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    return jax.lax.bitcast_convert_type(jax.random.key_data(leaf), jnp.uint8)
+
+
+def _key_from_bytes(leaf: Array, original: Array) -> Array:
+    if not jnp.issubdtype(original.dtype, jax.dtypes.prng_key):
+        return leaf
+    words = jax.lax.bitcast_convert_type(leaf, jnp.uint32)
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(original))
 
 
 class Physics:

@@ -72,6 +72,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
 
 _REDUCING = {"reduce_sum": "add", "reduce_and": "and", "reduce_or": "or"}
 _SCATTERING = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
+_COMMUTATIVE = ("add", "mul", "and", "or")
 _NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False}
 _ABSORBING = {"mul": 0, "and": False, "or": True}
 
@@ -173,7 +174,7 @@ class _Program:
     def _map(self, name: str, inputs: Sequence[Ids], *settings: Any) -> Ids:
         entries, results = np.broadcast(*inputs), []
         for ids in entries:
-            key = (name, ids, settings)
+            key = (name, frozenset(ids) if name in _COMMUTATIVE else ids, settings)
             if key not in self._results:
                 self._results[key] = self._apply(name, ids, settings)
             results.append(self._results[key])

@@ -4,6 +4,8 @@ The problem is strictly convex, so this finds the solution that MuJoCo does. MJX
 iterations of each line search under `vmap`, and calls LAPACK, which keeps it out of a single CPU kernel.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -38,7 +40,7 @@ class Problem(NamedTuple):
     cone_friction: Float[Array, "cones 2"]
 
     def along_rows(self, acceleration: Joints) -> Rows:
-        return (acceleration[:, None] * self.jacobian).sum(0)
+        return functools.reduce(jnp.add, map(jnp.multiply, acceleration, self.jacobian))
 
     def residual(self, acceleration: Joints) -> Rows:
         return self.along_rows(acceleration) - self.reference
@@ -75,13 +77,12 @@ def solve(problem: Problem, start: Joints) -> Joints:
         acceleration, _, count = carry
         residual = problem.residual(acceleration)
         forces, change = jax.linearize(problem.forces, residual)
-        inertial, constraint = problem.mass * acceleration, problem.jacobian * forces
-        gradient = inertial.sum(1) - problem.smooth_force - constraint.sum(1)
-        scale = 1 + jnp.abs(inertial).sum(1) + jnp.abs(constraint).sum(1)
+        inertial = problem.mass * acceleration
+        gradient = inertial.sum(1) - problem.smooth_force - _inner(problem.jacobian, forces)
+        scale = 1 + jnp.abs(inertial).sum(1) + _inner(jnp.abs(problem.jacobian), jnp.abs(forces))
         unsolved = (jnp.abs(gradient) > tolerance * scale).any()
-        # Row by row, since XLA would hand one large sum to a library that a single kernel cannot call.
-        stiffness = jnp.stack([(problem.jacobian * change(row)).sum(1) for row in problem.jacobian])
-        direction = -_solve_definite(problem.mass - stiffness, gradient)
+        hessian = problem.mass - _inner(problem.jacobian[:, None], jax.vmap(change)(problem.jacobian))
+        direction = -_solve_definite(hessian, gradient)
         length = _line_search(problem, residual, forces, direction, (direction * gradient).sum(), unsolved)
         return acceleration + length * direction, unsolved & (count < MOST_ITERATIONS), count + 1
 
@@ -107,9 +108,9 @@ def _line_search(
     def refine(search: _Search) -> _Search:
         length = search.proposal
         moved, change = jax.jvp(problem.forces, (residual + length * rate,), (rate,))
-        here = slope + length * inertia - (rate * (moved - forces)).sum()
+        here = slope + length * inertia - _inner(rate, moved - forces)
         low, high = jnp.where(here < 0, length, search.low), jnp.where(here < 0, search.high, length)
-        newton = length - here / (inertia - (rate * change).sum())
+        newton = length - here / (inertia - _inner(rate, change))
         proposal = jnp.where((low <= newton) & (newton < high), newton, (low + high) / 2)
         is_open = (jnp.abs(here) > -0.01 * slope) & (search.count < MOST_ITERATIONS)
         return _Search(length, proposal, low, high, is_open, search.count + 1)
@@ -117,6 +118,17 @@ def _line_search(
     one = jnp.ones_like(slope)
     first = _Search(one, one, 0 * one, jnp.inf * one, needed, jnp.int32(1))
     return jax.lax.while_loop(lambda search: search.open, refine, first).length
+
+
+def _inner(a: Float[Array, "... rows"], b: Float[Array, "... rows"]) -> Float[Array, "..."]:
+    """Inner products, summed in SIMD-wide pieces.
+
+    XLA runs a plain sum one entry at a time, or hands it to a library that a single kernel cannot call.
+    """
+    rows = a.shape[-1]
+    width = math.gcd(rows, 8)
+    pieces = (a[..., i : i + width] * b[..., i : i + width] for i in range(0, rows, width))
+    return functools.reduce(jnp.add, pieces).sum(-1)
 
 
 def _solve_definite(matrix: Float[Array, "n n"], vector: Float[Array, " n"]) -> Float[Array, " n"]:

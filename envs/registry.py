@@ -3,9 +3,10 @@
 from typing import Any
 
 from .base import Env
+from .brax_adapter import BRAX_NAMES, make_brax
 from .chaser import Chaser
-from .config import ConfigError, override, unknown
-from .dmc import CartpoleSwingup, FingerTurnHard, HopperHop
+from .config import ConfigError, override, unknown, validate
+from .dmc import DMC_TASKS
 from .doorkey import DoorKey
 from .gymnax_adapter import from_gymnax, gymnax_names, make_gymnax
 from .sequential import Sequential
@@ -17,9 +18,6 @@ NATIVE: dict[str, type[Env]] = {
     "sequential": Sequential,
     "doorkey": DoorKey,
     "chaser": Chaser,
-    "dmc/cartpole-swingup": CartpoleSwingup,
-    "dmc/finger-turn-hard": FingerTurnHard,
-    "dmc/hopper-hop": HopperHop,
 }
 
 
@@ -27,9 +25,15 @@ def make(name: str, **settings: Any) -> Env:
     """An environment by name: `make("two-step", delta=0.3)` or `make("gymnax/CartPole-v1", gravity=5.0)`."""
     if name in NATIVE:
         return override(NATIVE[name](), settings)
+    if name in DMC_TASKS:
+        env = override(DMC_TASKS[name](), settings)
+        validate(env)
+        return env
+    if name in BRAX_NAMES:
+        return make_brax(name.removeprefix("brax/"), **settings)
     if name in gymnax_names():
         return make_gymnax(name.removeprefix("gymnax/"), **settings)
-    raise unknown("environment", name, [*NATIVE, *gymnax_names()])
+    raise unknown("environment", name, [*NATIVE, *DMC_TASKS, *BRAX_NAMES, *gymnax_names()])
 
 
 def as_env(env: Any) -> Env:
