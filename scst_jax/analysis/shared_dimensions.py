@@ -1,6 +1,7 @@
 """Partial least squares correlation: the dimensions along which two recordings covary."""
 
 import math
+import warnings
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -181,6 +182,9 @@ def _held_out(
         left, _, right = scipy.linalg.svd(_product_within(x, y, total, data, train, time_locked), False)
         a, b = map(_project, own_residuals((x, y), data.covariates, test, time_locked), (left, right.T))
         sums += [np.einsum("etd,etd->d", a, b), squares(a), squares(b)]
+    if not sums[1:, 0].all():  # As when no two episodes of a fold have a step in common.
+        warnings.warn("No held-out fold varies once its means are removed. Try fewer folds.", stacklevel=3)
+        return np.full(sums.shape[1], np.nan)
     return significance.correlation(sums[0], sums[1] * sums[2])
 
 
