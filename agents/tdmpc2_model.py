@@ -1,12 +1,12 @@
 """TD-MPC2's networks (Hansen et al. 2024, Appendix H)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
 
 from scst_jax.envs.config import Config, ConfigError, Count, Fraction, NonNegative
 
@@ -51,6 +51,15 @@ def _normal(std: float) -> Initializers:
     return lambda _: (nn.initializers.normal(std), nn.initializers.zeros)
 
 
+class Dropout(NamedTuple):
+    rate: Float[ArrayLike, ""]
+    salt: UInt32[Array, ""]
+
+    def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
+        bits = hashed(self.salt, jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape))
+        return jnp.where((bits >> 8).astype(jnp.int32) >= self.rate * 2**24, x / (1 - self.rate), 0)
+
+
 class Normed(nn.Module):
     """Linear, dropout, LayerNorm, activation."""
 
@@ -58,9 +67,17 @@ class Normed(nn.Module):
     activation: Callable[[Array], Array] = mish
 
     @nn.compact
-    def __call__(self, x: Array, context: Array | None = None, keep: Array | None = None) -> Array:
+    def __call__(self, x: Array, context: Array | None = None, dropout: Dropout | None = None) -> Array:
         x = Dense(self.features, initializers=_normal(0.02), name="linear")(x, context)
-        return self.activation(nn.LayerNorm(1e-5, name="norm")(x if keep is None else x * keep))
+        scale = self.param("scale", nn.initializers.ones, self.features, jnp.float32)
+        shift = self.param("shift", nn.initializers.zeros, self.features, jnp.float32)
+
+        @jax.checkpoint  # Computing these again is faster than keeping them for the gradient.
+        def finish(x: Array, scale: Array, shift: Array) -> Array:
+            x = x if dropout is None else dropout(x)
+            return self.activation(nn.standardize(x, epsilon=1e-5) * scale + shift)
+
+        return finish(x, scale, shift)
 
 
 class Network(nn.Module):
@@ -73,10 +90,10 @@ class Network(nn.Module):
     features: nn.Module | None = None
 
     @nn.compact
-    def __call__(self, x: PyTree, context: Array | None = None, keep: Array | None = None) -> Array:
+    def __call__(self, x: PyTree, context: Array | None = None, dropout: Dropout | None = None) -> Array:
         x = flatten(x if self.features is None else self.features(x))
         for index, width in enumerate(self.widths):
-            x, context, keep = Normed(width, name=f"hidden_{index}")(x, context, keep), None, None
+            x, context, dropout = Normed(width, name=f"hidden_{index}")(x, context, dropout), None, None
         if (size := self.simplex) is not None:
             return Normed(self.outputs, lambda x: simnorm(x, size), name="output")(x)
         return Dense(self.outputs, initializers=_normal(self.output_std), name="output")(x)
@@ -157,15 +174,10 @@ class LatentModel(Config):
 
         def one(inputs: tuple[PyTree, Array | None]) -> Array:
             params, salt = inputs
-            keep = None if salt is None else self.dropout_factors(salt, len(z))
-            return _apply(self._head(self.bins), params, z, action, keep)
+            dropout = None if salt is None else Dropout(self.dropout, salt)
+            return _apply(self._head(self.bins), params, z, action, dropout)
 
         return ensemble(one, (critics, salts))
-
-    def dropout_factors(self, salt: UInt32[Array, ""], batch: int) -> Float[Array, "batch width"]:
-        bits = hashed(salt, jnp.arange(batch * self.width, dtype=jnp.uint32).reshape(batch, -1))
-        kept = (bits >> 8).astype(jnp.int32) >= self.dropout * 2**24
-        return jnp.where(kept, 1 / (1 - jnp.float32(self.dropout)), 0)
 
     def pair(self, critics: PyTree, key: PRNGKeyArray) -> PyTree:
         """Two different critics at random. Only these are then evaluated."""

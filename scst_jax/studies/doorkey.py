@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from scst_jax.agents import PFO, PPO, Freeze, PPOState, StartMixture
 from scst_jax.agents.doorkey import doorkey_outcomes, doorkey_ppo, doorkey_probes
-from scst_jax.envs.config import ConfigError, Count, Fraction, override, unknown, validate
+from scst_jax.envs.config import Count, Fraction, override, unknown, validate
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.run import Run
 
@@ -88,10 +88,7 @@ class DoorKeyStudy(Study):
 
     def validate(self) -> None:
         super().validate()
-        for field in ("conditions", "exposures", "encoders"):
-            chosen = getattr(self, field)
-            if not chosen or len(set(chosen)) < len(chosen):
-                raise ConfigError(f"{field} is {chosen}, but must hold one or more different names.")
+        self.require_choices("conditions", "exposures", "encoders")
         for name in self.conditions:
             if name not in CONDITIONS:
                 raise unknown("condition", name, CONDITIONS)

@@ -18,6 +18,9 @@ STUDIES = {
     "sequential": "sequential:SequentialStudy",
     "high-dimensional": "high_dimensional:HighDimensionalStudy",
     "doorkey": "doorkey:DoorKeyStudy",
+    "fiber-coupling": "fiber_coupling:FiberCouplingStudy",
+    "fiber-allocation": "fiber_allocation:FiberAllocationStudy",
+    "control": "control:ControlStudy",
 }
 
 

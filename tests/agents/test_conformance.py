@@ -6,19 +6,23 @@ import sys
 import jax
 import numpy as np
 import pytest
-from toys import assert_same_run, small_ppo
+from toys import assert_same_run, small_ppo, small_sac, small_tdmpc2
 
 import scst_jax as scst
 from scst_jax import agents
 from scst_jax.runner.plan import strengthen
+from scst_jax.studies.fiber_protocol import clusters
 
 LEARNERS = {
     "ppo": small_ppo(
         "gymnax/CartPole-v1", normalize_observations=True, interventions=[agents.OverlapPenalty()]
     ),
+    "continual": agents.Continual(clusters(4, 2, 7, width=8), batch_size=4, epochs=2, fiber=None),
     "controller-probe": agents.ControllerProbe(
         width=8, samples=64, validation_samples=64, batch_size=16, minibatches=2
     ),
+    "sac": small_sac(interventions=[agents.PhaseReplay()]),
+    "tdmpc2": small_tdmpc2(),
     "two-step": agents.two_step_ppo().replace(num_envs=16, eval_episodes=8),
 }
 

@@ -9,7 +9,7 @@ from toys import Slide, small_tdmpc2
 
 from scst_jax import agents, envs
 from scst_jax.agents.off_policy import Transition
-from scst_jax.agents.tdmpc2_model import mish
+from scst_jax.agents.tdmpc2_model import Dropout, mish
 from scst_jax.agents.two_hot import TwoHot
 
 
@@ -34,7 +34,7 @@ class Reference:
     def normed(self, layer, x, keep=1.0):
         x = (x @ layer["linear"]["kernel"] + layer["linear"]["bias"]) * keep
         x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
-        return x * layer["norm"]["scale"] + layer["norm"]["bias"]
+        return x * layer["scale"] + layer["shift"]
 
     def network(self, params, *inputs, keep=1.0):
         x = np.concatenate(inputs, 1)
@@ -72,7 +72,7 @@ class Reference:
         action_key, pair_key, dropout_key = jax.random.split(key, 3)
         noise = np.float64(jax.random.normal(action_key, (steps, batch, 2)))
         salts = jax.random.bits(dropout_key, (heads,))
-        keep = np.array([self.sizes.dropout_factors(salt, steps * batch) for salt in salts])
+        keep = np.array([Dropout(0.2, salt)(jnp.ones((steps * batch, self.sizes.width))) for salt in salts])
         pair = np.array(self.sizes.pair(np.arange(self.sizes.critics) + jnp.int32(0), pair_key))
         assert pair[0] != pair[1]
         return noise, pair, keep.reshape(heads, steps, batch, -1)

@@ -71,7 +71,7 @@ def test_endings_partition_the_episodes():
     ("changes", "message"),
     [
         ({"conditions": ("rank16-entopy",)}, "Did you mean 'rank16-entropy'"),
-        ({"encoders": ()}, "one or more different names"),
+        ({"encoders": ()}, "one or more different values"),
         ({"ppo.network.rank": 8}, "the study sets it"),
         ({"ppo.network.width": 64}, "rank is 128"),
     ],
