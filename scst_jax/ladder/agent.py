@@ -114,21 +114,25 @@ def diagnose_agent(
         fork, steps=budget, evaluations=EVALUATIONS, metrics={"actor": _actor}, **execution
     )
     exposed = go_on(run, arms)
+    start = exposed.metrics["actor"].isel(step=0, drop=True).reset_coords(drop=True)
+
+    def measured(phase: Run) -> xr.Dataset:
+        actor = phase.metrics["actor"].reset_coords(drop=True)
+        return read(phase, episodes).assign(
+            early=actor.isel(step=0, drop=True), end=actor.isel(step=-1, drop=True)
+        )
+
+    def judge(*phases: xr.Dataset) -> Verdict:
+        together = xr.concat(phases, xr.DataArray(list(PHASES[: len(phases)]), dims="phase"), join="outer")
+        return climb(together.assign(start=start), rules)
+
+    if (verdict := judge(first := measured(exposed))).outcome is not None:
+        return verdict
     released = go_on(exposed, {"free": {"network.pinned": 0.0}}).sel(arm="free")
     perturbed = go_on(
         released.sel(parent_arm=AVOIDING), {AVOIDING: functools.partial(_with_actor, release, None)}
     )
-
-    start = exposed.metrics["actor"].isel(step=0, drop=True)
-    phases = []
-    for phase in (exposed, released, perturbed):
-        actor = phase.metrics["actor"].reset_coords(drop=True)
-        measured = read(phase, episodes).assign(
-            early=actor.isel(step=0, drop=True), end=actor.isel(step=-1, drop=True)
-        )
-        phases.append(measured.rename(parent_arm="arm") if phase is released else measured)
-    together = xr.concat(phases, xr.DataArray(list(PHASES), dims="phase"), join="outer")
-    return climb(together.assign(start=start.reset_coords(drop=True)), rules)
+    return judge(first, measured(released).rename(parent_arm="arm"), measured(perturbed))
 
 
 def _with_actor(probability: float, edit: Callable[[Any], Any] | None, state: PPOState) -> PPOState:

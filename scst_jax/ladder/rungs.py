@@ -40,7 +40,7 @@ class Check(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    outcome: str
+    outcome: str | None
     """`"measurement invalid"`, the name of the first failed check of rung 3 or 4, or `"chain supported"`."""
     checks: list[Check]
     """In order, up to the first failure. A later effect cannot mend an earlier link."""
@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
 
     def __str__(self) -> str:
         lines = (f"  {c.rung} {'ok  ' if c.passed else 'FAIL'} {c.name}: {c.evidence}" for c in self.checks)
-        return "\n".join([self.outcome, *lines])
+        return "\n".join([self.outcome or "undecided", *lines])
 
 
 def climb(measurements: xr.Dataset, rules: Rules = Rules()) -> Verdict:  # noqa: B008
@@ -58,6 +58,7 @@ def climb(measurements: xr.Dataset, rules: Rules = Rules()) -> Verdict:  # noqa:
     Then `avoiding` is `perturbed`. The matched intervention is the arm `remedy`, or else `visiting`.
     The variables are those of `measure`; `gap`, the avoided branch's forced return less the preferred one's;
     `return`; and the probability of the avoided branch at a phase's `start`, `early` in it, and at its `end`.
+    Rungs 1 to 3 read the first phase alone. If they pass and it is the only one, the outcome is `None`.
     """
     validate(rules)
     checks = []
@@ -65,7 +66,7 @@ def climb(measurements: xr.Dataset, rules: Rules = Rules()) -> Verdict:  # noqa:
         checks.append(check)
         if not check.passed:
             return Verdict(INVALID if check.rung <= 2 else check.name, checks, measurements)
-    return Verdict(SUPPORTED, checks, measurements)
+    return Verdict(SUPPORTED if RELEASED in measurements["phase"] else None, checks, measurements)
 
 
 def _checks(data: xr.Dataset, rules: Rules) -> Iterator[Check]:
@@ -88,6 +89,8 @@ def _checks(data: xr.Dataset, rules: Rules) -> Iterator[Check]:
         3, "gap", {"against the branch if avoiding": -low["gap"], "for it if visiting": high["gap"]}
     )
 
+    if RELEASED not in data["phase"]:
+        return
     low, high, pushed = cell(RELEASED, AVOIDING), cell(RELEASED, VISITING), cell(PERTURBED, AVOIDING)
     moves = {
         "fall if avoiding": low["start"] - low["early"],

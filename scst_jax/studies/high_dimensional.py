@@ -87,7 +87,7 @@ class HighDimensionalStudy(Study):
             | {"ppo.num_envs": 64, "ppo.eval_episodes": 16},
             "20 s, nearly all compilation",
         ),
-        "quick": Preset({"seeds": 2, "features": (16,)}, "4 min"),
+        "quick": Preset({"seeds": 2, "features": (16,)}, "5 min"),
         "paper": Preset({}, "1 h"),
     }
     sample_sizes = ("seeds", "features", "ranks", "starts")
