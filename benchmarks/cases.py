@@ -5,6 +5,7 @@ from . import (
     doorkey_cases,
     fiber_cases,
     fine_tuning_cases,
+    off_policy_cases,
     plsc_cases,
     ppo_cases,
     solver_cases,
@@ -14,6 +15,7 @@ from . import (
 CASES = (
     ppo_cases.CASES
     | doorkey_cases.CASES
+    | off_policy_cases.CASES
     | fiber_cases.CASES
     | fine_tuning_cases.CASES
     | chaser_cases.CASES

@@ -19,8 +19,8 @@ CARTPOLE = {
     "eval_episodes": 16,
 }
 OURS = Contender("scst-jax", "ppo.py")
-REJAX = Contender("rejax jit(vmap)", "peers/rejax_ppo.py", {"sharded": False})
-REJAX_SHARDED = Contender("rejax sharded", "peers/rejax_ppo.py", {"sharded": True})
+REJAX = Contender("rejax jit(vmap)", "peers/rejax_train.py", {"sharded": False})
+REJAX_SHARDED = Contender("rejax sharded", "peers/rejax_train.py", {"sharded": True})
 SB3 = Contender("SB3, one seed", "peers/sb3_ppo.py", {"seeds": 1}, one_core=True)
 
 

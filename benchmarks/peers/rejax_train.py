@@ -1,4 +1,4 @@
-"""rejax's PPO as its README runs it, `jit(vmap(train))`, or with the seeds sharded over cores by hand."""
+"""rejax as its README runs it, `jit(vmap(train))`, or with the seeds sharded over cores by hand."""
 
 import json
 import sys
@@ -11,11 +11,8 @@ from jax.sharding import PartitionSpec
 from rejax.evaluate import evaluate
 
 
-def main(case: dict[str, Any]) -> dict[str, Any]:
-    if case["sharded"]:
-        jax.config.update("jax_num_cpu_devices", case["cores"])
-    ppo = rejax.PPO.create(
-        env=case["env"],
+def ppo(case: dict[str, Any], **shared: Any) -> Any:
+    return rejax.PPO.create(
         agent_kwargs={"hidden_layer_sizes": case["hidden"], "activation": "tanh"},
         num_envs=case["num_envs"],
         num_steps=case["rollout_steps"],
@@ -25,17 +22,40 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
         gamma=case["discount"],
         max_grad_norm=0.5,
         ent_coef=0.0,
+        **shared,
+    )
+
+
+def sac(case: dict[str, Any], **shared: Any) -> Any:
+    return rejax.SAC.create(
+        hidden_layer_sizes=(256, 256),
+        num_envs=1,
+        batch_size=256,
+        buffer_size=case["buffer_size"],
+        fill_buffer=case["warmup_steps"],
+        learning_rate=3e-4,
+        polyak=0.995,
+        **shared,
+    )
+
+
+def main(case: dict[str, Any]) -> dict[str, Any]:
+    if case["sharded"]:
+        jax.config.update("jax_num_cpu_devices", case["cores"])
+    agent = (sac if "buffer_size" in case else ppo)(
+        case,
+        env=case["env"],
         total_timesteps=case["steps"],
         eval_freq=case["steps"],
         skip_initial_evaluation=True,
     )
 
-    def evaluation(ppo: Any, state: Any, key: jax.Array) -> Any:
-        limit = ppo.env_params.max_steps_in_episode
-        return evaluate(ppo.make_act(state), key, ppo.env, ppo.env_params, case["eval_episodes"], limit)
+    def evaluation(agent: Any, state: Any, key: jax.Array) -> Any:
+        limit = agent.env_params.max_steps_in_episode
+        return evaluate(agent.make_act(state), key, agent.env, agent.env_params, case["eval_episodes"], limit)
 
-    ppo = ppo.replace(eval_callback=evaluation)
-    train = jax.vmap(lambda key: ppo.train(key)[1][1][-1].mean())
+    agent = agent.replace(eval_callback=evaluation)
+    train = jax.vmap(lambda key: agent.train(key)[1][1][-1].mean())
     keys = jax.random.split(jax.random.PRNGKey(0), case["seeds"])
     if case["sharded"]:
         mesh, by_seed = jax.sharding.Mesh(jax.devices(), "seed"), PartitionSpec("seed")
