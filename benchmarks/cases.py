@@ -2,6 +2,7 @@
 
 from . import (
     chaser_cases,
+    dmc_cases,
     doorkey_cases,
     fiber_cases,
     fine_tuning_cases,
@@ -15,6 +16,7 @@ from . import (
 CASES = (
     ppo_cases.CASES
     | doorkey_cases.CASES
+    | dmc_cases.CASES
     | off_policy_cases.CASES
     | fiber_cases.CASES
     | fine_tuning_cases.CASES
