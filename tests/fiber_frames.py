@@ -153,12 +153,13 @@ def audited(frames):
     endings = Counter()
     for frame in frames:
         result = write(frame)
-        assert fiber.audit(frame, result).violations == ()
+        violations = fiber.audit(frame, result).violations
         if int(result.outcome) == fiber.Outcome.REJECTED:
             proposal = fiber.propose(frame)
-            assert (
-                fiber.audit_certificate(frame, proposal.head, fiber.verify(frame, proposal)).violations == ()
-            )
+            violations += fiber.audit_certificate(
+                frame, proposal.head, fiber.verify(frame, proposal)
+            ).violations
+        assert not violations, violations
         ending = fiber.Reason(int(result.reason)) or fiber.Outcome(int(result.outcome))
         endings[ending.name] += 1
     return endings

@@ -90,7 +90,9 @@ def certify(frame: Frame, target: Target, proposal: Proposal) -> Certificate:
     _, after = class_margins(
         target.logits.plus(moves), jnp.concatenate([winners, frame.labels]), frame.class_mask
     )
-    gap = jnp.minimum(leads, after[:m]).min(where=frame.protected_mask, initial=jnp.inf)
+    # Without a positive lead, the class that we followed may not be the winner at all.
+    gaps = jnp.where(leads > 0, jnp.minimum(leads, after[:m]), -jnp.inf)
+    gap = gaps.min(where=frame.protected_mask, initial=jnp.inf)
 
     named = (jnp.arange(len(frame.class_mask)) == frame.labels[:, None]) & frame.class_mask
     labelled = jnp.all(named.any(1) | ~frame.history_mask) & frame.class_mask.any()

@@ -79,6 +79,13 @@ def test_a_row_that_slips_under_the_margin_within_the_tolerance_is_caught(rng):
     assert fiber.verify(frame, proposal._replace(head=slipped)).reason == Reason.MARGIN
 
 
+def test_no_lead_is_claimed_for_a_winner_too_faint_to_find(rng):
+    frames = [ordinary(rng) for _ in range(10)]
+    assert audited(frame._replace(head=frame.head * np.float32(1e-40)) for frame in frames) == {
+        "PREDICTION": 10
+    }
+
+
 def test_a_proposal_of_another_shape_is_named(rng):
     frame = ordinary(rng)
     proposal = fiber.propose(frame)
