@@ -1,5 +1,8 @@
+import contextlib
+
 import jax
 import pytest
+from compiling import unoptimized
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -29,6 +32,13 @@ def release_programs():
     """Each compiled program holds memory maps, and Linux allows a process only 65,530."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_quickly(request):
+    """A module marked `unoptimized` spends its time compiling, which this makes about three times as fast."""
+    with unoptimized() if request.node.get_closest_marker("unoptimized") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

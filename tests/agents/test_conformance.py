@@ -2,17 +2,22 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+import compiling
 import jax
 import numpy as np
 import pytest
 from toys import assert_same_run, small_ppo, small_sac, small_tdmpc2
 
 import scst_jax as scst
-from scst_jax import agents
+from scst_jax import agents, envs
 from scst_jax.runner.plan import strengthen
 from scst_jax.studies.fiber_protocol import clusters
 
+pytestmark = pytest.mark.unoptimized
+
+PENDULUM = envs.make("gymnax/Pendulum-v1", max_steps_in_episode=7)
 LEARNERS = {
     "ppo": small_ppo(
         "gymnax/CartPole-v1", normalize_observations=True, interventions=[agents.OverlapPenalty()]
@@ -21,8 +26,8 @@ LEARNERS = {
     "controller-probe": agents.ControllerProbe(
         width=8, samples=64, validation_samples=64, batch_size=16, minibatches=2
     ),
-    "sac": small_sac(interventions=[agents.PhaseReplay()]),
-    "tdmpc2": small_tdmpc2(),
+    "sac": small_sac(PENDULUM),
+    "tdmpc2": small_tdmpc2(PENDULUM),
     "two-step": agents.two_step_ppo().replace(num_envs=16, eval_episodes=8),
 }
 
@@ -55,8 +60,9 @@ def test_an_update_keeps_the_states_types(learner, x64):
 def test_twenty_updates_equal_ten_and_ten_more_in_a_new_process(learner, twenty, tmp_path):
     train(learner, 10, out=tmp_path, report=False)
     steps = 20 * learner.steps_per_update
-    code = f"import scst_jax; scst_jax.resume({str(tmp_path)!r}, steps={steps}, report=False)"
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+    resume = f"scst_jax.resume({str(tmp_path)!r}, steps={steps}, report=False)"
+    code = f"import compiling, scst_jax\nwith compiling.unoptimized(): {resume}"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300, cwd=Path(compiling.__file__).parent)
     assert_same_run(scst.load(tmp_path), twenty)
 
 

@@ -1,4 +1,4 @@
-"""PPO at its default settings, on tasks whose values and best actions are known."""
+"""The learners at their default settings, on tasks whose values and best actions are known."""
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +105,15 @@ def test_memory_carries_a_cue_to_the_last_step():
 def test_it_solves_cartpole():
     run = scst.train(agents.PPO(envs.make("gymnax/CartPole-v1")), 16, steps=524_288, progress=False)
     assert run.metrics["eval_return"].isel(step=-1).median() >= 475
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("learner", "seeds", "steps", "least"),
+    [(agents.SAC, 4, 50_000, 800), (agents.TDMPC2.small, 2, 20_000, 750)],
+    ids=["sac", "tdmpc2"],
+)
+def test_replay_learners_swing_up_the_cartpole(learner, seeds, steps, least):
+    learner = learner("dmc/cartpole-swingup", buffer_size=50_000)
+    run = scst.train(learner, seeds, steps=steps, evaluations=1, progress=False)
+    assert run.metrics["eval_return"].median() >= least

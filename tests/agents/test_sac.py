@@ -11,6 +11,8 @@ from scst_jax.agents.interventions import Schedule
 from scst_jax.agents.off_policy import Lesson, Transition
 from scst_jax.envs.config import ConfigError
 
+pytestmark = pytest.mark.unoptimized
+
 BATCH = 32
 
 

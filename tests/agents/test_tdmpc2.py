@@ -12,6 +12,8 @@ from scst_jax.agents.off_policy import Transition
 from scst_jax.agents.tdmpc2_model import Dropout, mish
 from scst_jax.agents.two_hot import TwoHot
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.mark.parametrize(
     ("task", "count"),

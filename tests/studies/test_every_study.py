@@ -7,6 +7,8 @@ import scst_jax as scst
 from scst_jax import studies
 from scst_jax.envs.config import validate
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.fixture(autouse=True)
 def release_programs():
