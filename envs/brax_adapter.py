@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .base import Env, Step
-from .config import ConfigError, Count, unknown, validate
+from .config import Count, unknown, validate
 from .extras import need
 from .spaces import Box
 
-# Written out, so that a misspelt name gets its suggestion without Brax being imported.
+# Written out, so that a misspelt name gets its suggestion without Brax being imported. Swimmer is
+# absent: Brax 0.14's fluid forces pass `jnp.clip` an argument that JAX has dropped.
 BRAX_NAMES = (
     "brax/ant",
     "brax/halfcheetah",
@@ -25,7 +26,6 @@ BRAX_NAMES = (
     "brax/inverted_pendulum",
     "brax/pusher",
     "brax/reacher",
-    "brax/swimmer",
     "brax/walker2d",
 )
 _SETTINGS = ("backend", "horizon")
@@ -89,10 +89,7 @@ def _built(name: str, backend: str, options: tuple[tuple[str, Any], ...], x64: b
             raise unknown(f"option of brax/{name}", option, sorted(known))
     with jax.ensure_compile_time_eval(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System, piplines and environments are not actively")
-        try:
-            return brax.get_environment(name, backend=backend, **dict(options))
-        except ValueError as error:
-            raise ConfigError(f"brax/{name} refuses its settings. {error}") from error
+        return brax.get_environment(name, backend=backend, **dict(options))
 
 
 def make_brax(name: str, **settings: Any) -> Brax:

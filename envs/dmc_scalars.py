@@ -136,8 +136,9 @@ class _Program:
         values.update(zip(jaxpr.invars, arguments, strict=True))
 
         def read(var: Any) -> Ids:
+            aval: Any = var.aval
             if isinstance(var, Literal):
-                return self.unpack(np.asarray(var.val, var.aval.dtype))
+                return self.unpack(np.asarray(var.val, aval.dtype))
             return values[var]
 
         for eqn in jaxpr.eqns:

@@ -95,7 +95,7 @@ class _Search(NamedTuple):
     low: Scalar
     high: Scalar
     open: Bool[Array, ""]
-    count: Int[Array, ""]
+    attempts: Int[Array, ""]
 
 
 def _line_search(
@@ -112,8 +112,8 @@ def _line_search(
         low, high = jnp.where(here < 0, length, search.low), jnp.where(here < 0, search.high, length)
         newton = length - here / (inertia - _inner(rate, change))
         proposal = jnp.where((low <= newton) & (newton < high), newton, (low + high) / 2)
-        is_open = (jnp.abs(here) > -0.01 * slope) & (search.count < MOST_ITERATIONS)
-        return _Search(length, proposal, low, high, is_open, search.count + 1)
+        is_open = (jnp.abs(here) > -0.01 * slope) & (search.attempts < MOST_ITERATIONS)
+        return _Search(length, proposal, low, high, is_open, search.attempts + 1)
 
     one = jnp.ones_like(slope)
     first = _Search(one, one, 0 * one, jnp.inf * one, needed, jnp.int32(1))

@@ -29,7 +29,9 @@ def brax():
 
 @pytest.mark.slow
 def test_the_names_are_braxs_own(brax):
-    assert set(brax_adapter.BRAX_NAMES) == {f"brax/{name}" for name in brax._envs} - {"brax/fast"}
+    assert set(brax_adapter.BRAX_NAMES) == {
+        f"brax/{name}" for name in brax._envs.keys() - {"fast", "swimmer"}
+    }
 
 
 @pytest.mark.slow
@@ -79,17 +81,16 @@ def test_settings_reach_the_constructor_and_survive_storage(brax):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "settings", "message"),
+    ("settings", "message"),
     [
-        ("hopper", {"healthy_rewards": 1}, "Did you mean 'healthy_reward'"),
-        ("hopper", {"backend": "bullet"}, "backend is 'bullet'"),
-        ("hopper", {"horizon": 0}, "horizon is 0"),
-        ("swimmer", {"backend": "spring"}, "Unsupported backend"),
+        ({"healthy_rewards": 1}, "Did you mean 'healthy_reward'"),
+        ({"backend": "bullet"}, "backend is 'bullet'"),
+        ({"horizon": 0}, "horizon is 0"),
     ],
 )
-def test_bad_settings_are_refused(name, settings, message, brax):
+def test_bad_settings_are_refused(settings, message, brax):
     with pytest.raises(ConfigError, match=message):
-        envs.make(f"brax/{name}", **settings)
+        envs.make("brax/hopper", **settings)
 
 
 @pytest.mark.slow
