@@ -1,5 +1,6 @@
 """The two training recipes of the chaser-explorer task."""
 
+import math
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -47,6 +48,8 @@ FAST = REPORT | {
     "value_coef": 1.0,
     "entropy_coef": 0.0,
 }
+HEAD_DEPTH = 64
+"""A narrower Transformer has fewer heads of this size, since thin ones are slow."""
 CPU_SLICES = {"mlp": 10, "ssm": 10, "transformer": 5}
 """The RNN's loop over time is faster with the whole batch."""
 
@@ -84,6 +87,8 @@ def chaser_ppo(
     require("width", width, Count)
     fast = recipe == "fast"
     env, network = Chaser(start_side=9 if fast else 10, sparse=True), ARCHITECTURES[architecture](width)
+    if isinstance(network, TransformerPolicy):
+        network = network.replace(heads=math.gcd(width, max(1, width // HEAD_DEPTH)))
     if matched:
         network = network.matched(RNNPolicy(width).parameters(env), env)
     pair = PairPPO(env, network, cpu_slice=CPU_SLICES.get(architecture), **(FAST if fast else REPORT))

@@ -23,16 +23,16 @@ MATCHES = {"together": (False, False), "chaser": (False, True), "explorer": (Tru
 
 
 class Turn(NamedTuple):
-    """One step of a batch of episodes. All but the arena's states have the axes (agents, episodes)."""
+    """One step. All but the arena's states, before and after, have the axes (agents, episodes)."""
 
-    before: ChaserState
+    before: PyTree
     observation: PyTree
     carry: PyTree
     action: Int[Array, "agents episodes"]
     log_prob: Float[Array, "agents episodes"]
     value: Float[Array, "agents episodes"]
     reward: Float[Array, "agents episodes"]
-    after: ChaserState
+    after: PyTree
 
 
 class PairPPO(PPO):
@@ -67,10 +67,8 @@ class PairPPO(PPO):
         trajectories = self.collect_together(state, iteration)
         # One agent after the other, so that each has the cache to itself, and `learn` compiles once.
         state, learned = jax.lax.map(lambda own: self.learn(*own, iteration), (state, trajectories))
-        learned["train_return"] = trajectories.reward.sum(1).mean(-1)
-        metrics = {
-            f"{role}_{name}": x[seat] for name, x in learned.items() for seat, role in enumerate(ROLES)
-        }  # type: ignore[index]
+        both: dict[str, Any] = {**learned, "train_return": trajectories.reward.sum(1).mean(-1)}
+        metrics = {f"{role}_{name}": x[seat] for name, x in both.items() for seat, role in enumerate(ROLES)}
         return state, metrics | self._logged(trajectories)
 
     def evaluate(self, state: PPOState, key: PRNGKeyArray) -> dict[str, Float[Array, ""]]:
@@ -159,25 +157,24 @@ class PairPPO(PPO):
         def advance(now: tuple[ChaserState, PyTree], noise: Array) -> tuple[Any, Any]:
             turn, carry = self._turn(state, *now, noise)
             info = repeat(jax.vmap(self.env.info)(turn.before), len(ROLES))
-            return (turn.after, carry), (
-                turn.observation,
-                info,
-                turn.action,
-                turn.log_prob,
-                turn.value,
-                turn.reward,
-            )
+            return (turn.after, carry), (turn._replace(before=(), carry=(), after=()), info)
 
         _, steps, carries = self._scan(advance, (arenas, self.blank(self.num_envs)), noise)
-        (observation, info, action, log_prob, value, reward), carries = jax.tree.map(
-            lambda x: x.swapaxes(0, 1),
-            (steps, None if self.sequence_length == self.rollout_steps else carries),
-        )
+        carries = None if self.sequence_length == self.rollout_steps else carries
+        (turns, info), carries = jax.tree.map(lambda x: x.swapaxes(0, 1), (steps, carries))
         time = jnp.broadcast_to(jnp.arange(self.rollout_steps)[:, None], shape)
-        first, last, never = time == 0, time == self.rollout_steps - 1, jnp.zeros(shape, bool)
-        following = jnp.roll(value, -1, axis=1)  # The last step terminates, so its entry is not read.
         return Trajectory(
-            observation, info, first, action, log_prob, value, reward, last, never, following, carries
+            observation=turns.observation,
+            info=info,
+            first=time == 0,
+            action=turns.action,
+            log_prob=turns.log_prob,
+            value=turns.value,
+            reward=turns.reward,
+            terminated=time == self.rollout_steps - 1,
+            truncated=jnp.zeros(shape, bool),
+            next_value=jnp.roll(turns.value, -1, axis=1),  # The last step terminates, so its is not read.
+            carry=carries,
         )
 
     def blank(self, episodes: int) -> PyTree:

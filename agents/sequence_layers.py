@@ -35,15 +35,32 @@ class UniformHead(Head):
         return {"kernel": drawn[:-1], "bias": drawn[-1]}
 
 
-def lookup(table: Float[Array, "size width"], indices: Int[Array, "rows ones"]) -> Float[Array, "rows width"]:
-    """`OneHot(indices, size).dense() @ table`."""
-    table = jnp.asarray(table)
+@jax.custom_jvp
+def lookup(table: Float[Array, "inputs width"], indices: Int[Array, "rows parts ones"]) -> Array:
+    """The product with the table of rows that are each some `OneHot` parts side by side."""
+    table, (rows, parts, _) = jnp.asarray(table), indices.shape
+    offsets = len(table) // parts * jnp.arange(parts, dtype=jnp.int32)[:, None]
+    places = jnp.where(indices == ABSENT, ABSENT, indices + offsets).reshape(rows, -1)
 
-    def add(total: Array, index: Array) -> tuple[Array, None]:
-        return total + table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False), None
+    def add(total: Array, place: Array) -> tuple[Array, None]:
+        return total + table.at[place].get(mode="fill", fill_value=0, wrap_negative_indices=False), None
 
     # A loop, or XLA would repeat the lookups inside every operation that reads their sum.
-    return jax.lax.scan(add, jnp.zeros((len(indices), table.shape[1]), table.dtype), indices.T)[0]
+    return jax.lax.scan(add, jnp.zeros((rows, table.shape[1]), table.dtype), places.T)[0]
+
+
+@lookup.defjvp
+def _lookup_tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    # A product, since a lookup's gradient is a scatter, which in a training loop is slower still.
+    (table, indices), (d_table, _) = primals, tangents
+    places = jnp.arange(len(table) // indices.shape[1])[:, None]
+    columns = sum(jnp.float32(ones[:, None] == places) for ones in jax.lax.optimization_barrier(indices.T))
+    columns = jax.lax.optimization_barrier(jnp.reshape(columns, (len(table), -1)))
+    return lookup(*primals), jax.lax.dot_general(columns, d_table, (((0,), (0,)), ((), ())))
+
+
+def _in_parts(x: OneHot) -> Int[Array, "rows parts ones"]:
+    return x.indices.reshape(len(x.indices), -1, x.indices.shape[-1])
 
 
 class Linear(nn.Module):
@@ -55,10 +72,10 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "rows inputs"] | OneHot) -> Float[Array, "rows features"]:
-        inputs = x.size if isinstance(x, OneHot) else x.shape[-1]
+        inputs = x.size * _in_parts(x).shape[1] if isinstance(x, OneHot) else x.shape[-1]
         kernel = self.param("kernel", self.kernel_init, (inputs, self.features), jnp.float32)
         bias = self.param("bias", self.bias_init, (self.features,), jnp.float32)
-        return (lookup(kernel, x.indices) if isinstance(x, OneHot) else matmul(x, kernel)) + bias
+        return (lookup(kernel, _in_parts(x)) if isinstance(x, OneHot) else matmul(x, kernel)) + bias
 
 
 def composed(first: Linear, second: Linear, x: Float[Array, "rows inputs"] | OneHot) -> Array:
@@ -66,7 +83,7 @@ def composed(first: Linear, second: Linear, x: Float[Array, "rows inputs"] | One
     if not isinstance(x, OneHot) or len(x.indices) <= 2 * x.size:
         return second(first(x))
     outputs = second(first(OneHot(jnp.append(jnp.arange(x.size), ABSENT)[:, None], x.size)))
-    return lookup(outputs[:-1] - outputs[-1], x.indices) + outputs[-1]
+    return lookup(outputs[:-1] - outputs[-1], _in_parts(x)) + outputs[-1]
 
 
 def steps_since(restarts: Bool[Array, "time batch"], elapsed: Any) -> Int[Array, "time batch"]:

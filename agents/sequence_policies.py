@@ -43,7 +43,8 @@ class _Named(nn.Module):
 
 
 def _inputs(observation: PyTree) -> Inputs:
-    return observation if isinstance(observation, OneHot) else flatten(observation)
+    single = isinstance(observation, OneHot) and observation.indices.ndim == 2
+    return observation if single else flatten(observation)
 
 
 def _example(env: Env) -> PyTree:
@@ -191,10 +192,8 @@ class FrameStackPolicy(SequencePolicy):
         if restarts is not None:
             lags = jnp.arange(self.frames)[::-1, None]
             stack = jnp.where(lags > steps_since(restarts, self.frames)[..., None, None], blank, stack)
-        x: Any = stack.reshape(len(latest), -1)
-        if isinstance(inputs, OneHot):
-            offsets = inputs.size * jnp.arange(self.frames, dtype=jnp.int32).repeat(latest.shape[-1])
-            x = OneHot(jnp.where(x == ABSENT, ABSENT, x + offsets), self.frames * inputs.size)
+        stack = merge_leading(stack)
+        x: Any = OneHot(stack, inputs.size) if isinstance(inputs, OneHot) else flatten(stack)
         for layer in range(2):
             x = nn.relu(Linear(self.width, HE, name=f"hidden_{layer}")(x))
         return history[time:].swapaxes(0, 1), x

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import xarray as xr
 
-from scst_jax.agents import PairPPO, chaser_ppo
+from scst_jax.agents import PairPPO, SequencePolicy, chaser_ppo
 from scst_jax.agents.chaser import ARCHITECTURES, Recipe
+from scst_jax.envs import Chaser
 from scst_jax.envs.config import ConfigError, Count, Natural, NonNegative, Range, validate
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.run import Run
@@ -36,7 +37,8 @@ class ChaserStudy(Study):
     matched: bool = False
     """Change the other architectures' widths until they have as many parameters as the RNN."""
     learning_rate: NonNegative | None = None
-    """Replaces the recipe's."""
+    epochs: Count | None = None
+    """These two replace the recipe's."""
     updates: Count = 20_000
     """Of 40 episodes of 100 steps."""
     early_updates: Count = 1_000
@@ -79,9 +81,9 @@ class ChaserStudy(Study):
         "quick": Preset(
             {
                 "seeds": 3,
-                "recipe": "fast",
                 "width": 32,
-                "learning_rate": 0.01,
+                "learning_rate": 0.005,
+                "epochs": 1,
                 "updates": 1_000,
                 "early_updates": 200,
                 "action_episodes": 25,
@@ -107,7 +109,7 @@ class ChaserStudy(Study):
             raise ConfigError(f"draws is {self.draws}, but must be 0, or at least 19 for a test at 5%.")
         for architecture in self.architectures:
             validate(pair := self.pair(architecture))
-            if self.removed_dimensions >= (width := pair.network.width):  # type: ignore[attr-defined]
+            if self.removed_dimensions >= (width := _policy(pair).width):
                 raise ConfigError(
                     f"removed_dimensions is {self.removed_dimensions}, but must be below the width of the "
                     f"{architecture}, {width}."
@@ -115,7 +117,8 @@ class ChaserStudy(Study):
 
     def pair(self, architecture: str) -> PairPPO:
         pair = chaser_ppo(architecture, self.recipe, self.width, self.matched)
-        return pair if self.learning_rate is None else pair.replace(learning_rate=self.learning_rate)
+        changes = {"learning_rate": self.learning_rate, "epochs": self.epochs}
+        return pair.replace(**{name: value for name, value in changes.items() if value is not None})
 
     def run(self, workspace: Workspace) -> xr.Dataset:
         seeds = list(range(self.first_seed, self.first_seed + self.seeds))
@@ -141,13 +144,13 @@ class ChaserStudy(Study):
                 if np.isnan(places[index]).all():
                     places[index] = recording.before["places"][0, : places.shape[1]]
         probes = {task: Probe.of(recordings) for task, recordings in watched.items() if recordings}
-        pairs = list(map(self.pair, runs))
+        policies = [_policy(self.pair(name)) for name in runs]
         return results.assign(
             cka=similarities(chasers, probes, self.architectures, seeds),
             curve=xr.concat([_curve(*stages) for stages in runs.values()], results["architecture"]),
             places=(("architecture", "time", "agent", "coordinate"), places),
-            width=("architecture", [pair.network.width for pair in pairs]),  # type: ignore[attr-defined]
-            parameters=("architecture", [pair.network.parameters(pair.env) for pair in pairs]),  # type: ignore[attr-defined]
+            width=("architecture", [policy.width for policy in policies]),
+            parameters=("architecture", [policy.parameters(Chaser()) for policy in policies]),
         )
 
     def _train(self, workspace: Workspace, architecture: str, seeds: list[int]) -> tuple[Run, Run]:
@@ -202,6 +205,11 @@ class ChaserStudy(Study):
 
 
 _initial_state = jax.jit(PairPPO.init)
+
+
+def _policy(pair: PairPPO) -> SequencePolicy:
+    assert isinstance(pair.network, SequencePolicy)
+    return pair.network
 
 
 def _players(early: Run, late: Run, seed: int) -> dict[str, Players]:

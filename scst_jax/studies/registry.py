@@ -18,6 +18,7 @@ STUDIES = {
     "sequential": "sequential:SequentialStudy",
     "high-dimensional": "high_dimensional:HighDimensionalStudy",
     "doorkey": "doorkey:DoorKeyStudy",
+    "chaser": "chaser:ChaserStudy",
     "fiber-coupling": "fiber_coupling:FiberCouplingStudy",
     "fiber-allocation": "fiber_allocation:FiberAllocationStudy",
     "control": "control:ControlStudy",

@@ -22,6 +22,9 @@ LEARNERS = {
     "ppo": small_ppo(
         "gymnax/CartPole-v1", normalize_observations=True, interventions=[agents.OverlapPenalty()]
     ),
+    "chaser": agents.chaser_ppo("rnn", "fast", width=4).replace(
+        num_envs=2, rollout_steps=4, sequence_length=2, eval_episodes=2, **{"env.length": 4}
+    ),
     "continual": agents.Continual(clusters(4, 2, 7, width=8), batch_size=4, epochs=2, fiber=None),
     "controller-probe": agents.ControllerProbe(
         width=8, samples=64, validation_samples=64, batch_size=16, minibatches=2

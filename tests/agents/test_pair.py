@@ -11,6 +11,7 @@ from scst_jax.agents.interventions import Batch
 from scst_jax.agents.pair import seated
 from scst_jax.envs.config import ConfigError, validate
 
+pytestmark = pytest.mark.unoptimized
 SLOW = pytest.mark.slow
 
 
@@ -64,7 +65,8 @@ def test_an_update_equals_pytorchs_on_the_same_rollout(architecture):
     from scst_jax.benchmarks.peers import torch_chaser
 
     # Plain descent, since Adam would hide a gradient's scale.
-    pair = small(architecture, optimizer=optax.sgd, learning_rate=0.05, cpu_slice=2, num_envs=22)
+    pair = small(architecture, optimizer=optax.sgd, learning_rate=0.05, cpu_slice=11, num_envs=22)
+    pair = pair.replace(network=ARCHITECTURES[architecture](8))
     before = random_state(pair)
     both, (after, _) = jax.jit(lambda s: (pair.collect_together(s, 0), pair.update(s, 0)))(before)
 

@@ -12,6 +12,8 @@ from scst_jax.agents.policies import repeat
 from scst_jax.agents.sequence_layers import gated_recurrence, relu_recurrence
 from scst_jax.envs.config import ConfigError, validate
 
+pytestmark = pytest.mark.unoptimized
+
 SIZE, TIME, BATCH = 5, 12, 3
 SPACE = envs.Discrete(4)
 SMALL = {

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from scst_jax import envs
 from scst_jax.envs.config import ConfigError, validate
 
+pytestmark = pytest.mark.unoptimized
+
 SOCIAL = envs.Chaser()
 FLAGS = {
     "collision",
