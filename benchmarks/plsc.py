@@ -16,7 +16,9 @@ def recordings(case: dict[str, Any]) -> list[np.ndarray]:
 
     def noise(units: int) -> np.ndarray:
         white = rng.standard_normal((case["episodes"], case["time"], units), np.float32)
-        return scipy.signal.lfilter(np.float32([0.6]), np.float32([1, -0.8]), white, axis=1)
+        return scipy.signal.lfilter(
+            np.array([0.6], np.float32), np.array([1, -0.8], np.float32), white, axis=1
+        )
 
     shared = 0.2 * (noise(3) + np.sin(np.arange(case["time"], dtype=np.float32) / 20)[:, None])
     return [noise(case["units"]) + shared @ rng.standard_normal((3, case["units"]), np.float32) for _ in "xy"]

@@ -84,7 +84,7 @@ def counts(design: Design, planted: int, pairs: int, **options: Any) -> np.ndarr
 
 def main(pairs: int) -> None:
     print(f"{'':32}{'any, of 0':>12}{'over 2, of 2':>14}{'under 2, of 2':>15}")
-    rows = [(name, design, {}) for name, design in DESIGNS.items()]
+    rows: list[tuple[str, Design, dict[str, str]]] = [(name, design, {}) for name, design in DESIGNS.items()]
     for name, design, options in [*rows, ("episodes, the report's test", Design(), {"test": "report"})]:
         # Held-out scoring has no part in the test.
         none, two = (counts(design, planted, pairs, held_out=False, **options) for planted in (0, 2))

@@ -21,6 +21,7 @@ ARRAYS = "dimensions.npz"
 ALPHA = 0.05
 MOST_LISTED = 20
 MOST_STEPS_SHOWN = 1000
+FEW_EPISODES = 12
 DRIFT = 0.5
 """The correlation with elapsed time above which a score is said to drift."""
 
@@ -115,6 +116,10 @@ def _cautions(shared: SharedDimensions, *shapes: tuple[int, ...]) -> list[str]:
     if any(shape[-1] > shape[-2] > 1 for shape in shapes):
         notes.append(
             "There are more units than steps. Check that the files' last axis is the units, not time."
+        )
+    if shared.significant == 0 and shared.null_kind == "signs" and 1 < shared.usage.episodes < FEW_EPISODES:
+        notes.append(
+            f"With gaps and under {FEW_EPISODES} episodes, the test can miss even a strong dimension."
         )
     scores = np.stack([shared.x_scores[..., 0].ravel(), shared.y_scores[..., 0].ravel()])
     elapsed = np.flatnonzero(np.isfinite(scores[0]))

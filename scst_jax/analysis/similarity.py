@@ -77,7 +77,7 @@ def cka(
 
 def _narrowed(values: Rows) -> Rows:
     """The same inner products between steps, in no more columns than steps."""
-    return np.linalg.qr(values.T, mode="r").T if values.shape[1] > len(values) else values
+    return np.asarray(np.linalg.qr(values.T, mode="r")).T if values.shape[1] > len(values) else values
 
 
 def _between_groups(x: list[Rows], y: list[Rows]) -> float:

@@ -52,6 +52,15 @@ def test_recordings_that_drift_together_get_a_caution(rng, capsys):
     assert "drifts from start to end in both" in capsys.readouterr().out
 
 
+def test_a_weak_test_and_swapped_axes_get_cautions(rng, capsys):
+    for name, array in simulate(rng, Design(8, 11, ragged=True)).items():
+        np.save(name, array)
+    assert main(["compare", "x.npy", "y.npy", "--mask", "mask.npy"]) == 0
+    text = capsys.readouterr().out
+    assert "can miss even a strong dimension" in text
+    assert "more units than steps" in text
+
+
 def test_arrays_are_read_however_numpy_saved_them(pair, tmp_path):
     x = pair[0].round()
     np.savez_compressed("one", x)

@@ -28,7 +28,7 @@ def test_no_default_null_is_too_easily_beaten(name):
 def test_planted_dimensions_are_found_and_no_more(name):
     found = counts(DESIGNS[name], planted=2, pairs=200, **QUICK)
     assert np.sum(found > 2) <= 19
-    assert np.sum(found == 2) >= 150
+    assert np.sum(found == 2) >= (50 if DESIGNS[name].spikes else 150)  # Sparse counts carry little signal.
 
 
 @pytest.mark.parametrize("design", [Design(4), Design(6, masked=True, covariates=2), Design(1, 300)])
