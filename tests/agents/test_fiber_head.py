@@ -99,6 +99,7 @@ def test_a_named_head_in_a_function_of_the_users():
         repair(WithValue(), variables)
 
 
+@pytest.mark.slow
 def test_bfloat16_weights_without_a_bias_under_jit():
     model = Classifier(dtype=jnp.bfloat16, use_bias=False)
     variables = initial(model)
