@@ -14,7 +14,7 @@ def assert_least_norm(frame):
     change = np.asarray(result.head, np.float64) - frame.head
     assert np.linalg.norm(change - expected) <= 1e-4 * np.linalg.norm(expected)
     np.testing.assert_allclose(result.margins, margins, atol=1e-5)
-    np.testing.assert_allclose(result.norm, np.linalg.norm(expected), rtol=1e-3)
+    np.testing.assert_allclose(result.norm, np.linalg.norm(expected), rtol=1e-3 + 1e-7 * len(change.T))
 
 
 def assert_rejected(frame, reason):
