@@ -1,6 +1,7 @@
 """`scst compare`: the analyses of two recordings in files, with their report."""
 
 import io
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,8 +23,6 @@ ALPHA = 0.05
 MOST_LISTED = 20
 MOST_STEPS_SHOWN = 1000
 FEW_EPISODES = 12
-DRIFT = 0.5
-"""The correlation with elapsed time above which a score is said to drift."""
 
 Summary = dict[str, Any]
 
@@ -79,8 +78,10 @@ def _analyse(
     x, y = arrays["x"], arrays["y"]
     options: Any = {"covariates": arrays.get("covariates"), "drop_missing": drop_missing}
     paired = options | {"mask": arrays.get("mask"), "remove_time_locked": remove_time_locked}
-    shared = analysis.plsc(x, y, key=key, draws=draws, alpha=ALPHA, **paired)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        shared = analysis.plsc(x, y, key=key, draws=draws, alpha=ALPHA, **paired)
     used, notes = np.isfinite(shared.x_scores[..., 0]), _cautions(shared, x.shape, y.shape)
+    notes += [str(each.message) for each in caught or ()]
     try:
         cka: float | None = analysis.cka(x, y, **paired)
     except ConfigError as error:
@@ -120,13 +121,6 @@ def _cautions(shared: SharedDimensions, *shapes: tuple[int, ...]) -> list[str]:
     if shared.significant == 0 and shared.null_kind == "signs" and 1 < shared.usage.episodes < FEW_EPISODES:
         notes.append(
             f"With gaps and under {FEW_EPISODES} episodes, the test can miss even a strong dimension."
-        )
-    scores = np.stack([shared.x_scores[..., 0].ravel(), shared.y_scores[..., 0].ravel()])
-    elapsed = np.flatnonzero(np.isfinite(scores[0]))
-    if shared.significant and np.abs(np.corrcoef(elapsed, scores[:, elapsed])[0, 1:]).min() > DRIFT:
-        notes.append(
-            "The top dimension drifts from start to end in both recordings, which unrelated ones can do too. "
-            "Pass the elapsed time in --covariates to see what is left."
         )
     return notes
 

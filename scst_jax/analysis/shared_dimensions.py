@@ -18,6 +18,8 @@ from .significance import Draws, Values, Verdict
 
 Test = Literal["step-down", "report", "paper"]
 MOST_NULL_ENTRIES = 2**28
+DRIFT = 0.5
+"""The correlation with elapsed time above which a score is said to drift."""
 
 
 class SharedDimensions(NamedTuple):
@@ -126,6 +128,8 @@ def plsc(
         else:
             grams = _product(x_scores, x_scores), _product(y_scores, y_scores)
             verdict = significance.value_and_correlation(values, in_sample, products, grams, alpha)
+    if verdict.significant:
+        _warn_of_drift(x_scores[..., 0], y_scores[..., 0], data)
     return SharedDimensions(
         top_correlation=float(scored[0]),
         significant=verdict.significant,
@@ -199,6 +203,16 @@ def _product_within(
     product = total - _product(x_rest, y_rest) - _product(x_rest.sum(axes) / counts, y_rest.sum(axes))
     basis = covariate_basis(data.covariates * chosen[..., None], chosen, time_locked).astype(x.dtype)
     return product - _product(basis, x).T @ _product(basis, y) if basis.shape[2] else product
+
+
+def _warn_of_drift(x_score: np.ndarray, y_score: np.ndarray, data: Recordings) -> None:
+    with_time = np.corrcoef([np.flatnonzero(data.given), x_score[data.mask], y_score[data.mask]])[0, 1:]
+    if np.abs(with_time).min() > DRIFT:
+        warnings.warn(
+            "The top dimension drifts from start to end in both recordings, which unrelated ones can do too. "
+            "Pass slow functions of elapsed time as covariates, to see what is left.",
+            stacklevel=3,
+        )
 
 
 def _require_enough(
