@@ -7,9 +7,10 @@ from .controller_probe import ControllerProbe, ProbeTask, measure_controllers
 from .convolutions import Conv, flatten_images
 from .distributions import Categorical, Gaussian, RouteThenControl
 from .doorkey import doorkey_outcomes, doorkey_ppo, doorkey_probes
+from .dreamer import DreamerV3
 from .episodes import episode_returns, force
 from .fiber_head import HeadWrite, write_head
-from .groups import GroupWeights, PhaseReplay
+from .groups import GroupWeights, PhaseReplay, ProtectedFitting
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
 from .layers import MLP, Dense, RankProjector
 from .learner import Agent, Average, Learner, Stream
@@ -48,6 +49,7 @@ __all__ = [
     "ControllerProbe",
     "Conv",
     "Dense",
+    "DreamerV3",
     "FlaxPolicy",
     "FrameStackPolicy",
     "Freeze",
@@ -67,6 +69,7 @@ __all__ = [
     "PhaseReplay",
     "Policy",
     "ProbeTask",
+    "ProtectedFitting",
     "RNNPolicy",
     "RankProjector",
     "RouteThenControl",

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.config import ConfigError, Count, Fraction, Range, unknown
+from scst_jax.envs.config import ConfigError, Count, Fraction, Range
 
 from .interventions import Batch, Intervention, Losses, Proposals
+from .layers import named
+
+MOST_GROUPS = 1_024
+"""`ProtectedFitting` takes labels from 0 up to this. Any other makes the loss NaN, which fails the seed."""
 
 
 def balancing_weights(
@@ -22,10 +26,14 @@ def balancing_weights(
     ordered = jnp.sort(labels)
     sizes = jnp.searchsorted(ordered, labels, "right") - jnp.searchsorted(ordered, labels, "left")
     groups = 1 + (ordered[1:] != ordered[:-1]).sum(dtype=jnp.float32)
-    excess = len(labels) / (groups * sizes.astype(jnp.float32)) - 1
+    equalizing = len(labels) / (groups * sizes.astype(jnp.float32))
     if cap is not None:
-        mixing = jnp.minimum(mixing, (cap - 1) / jnp.maximum(excess.max(), 1e-6))
-    return 1 + mixing * excess
+        mixing = jnp.minimum(mixing, (cap - 1) / jnp.maximum(equalizing.max() - 1, 1e-6))
+    return _mixed(equalizing, mixing)
+
+
+def _mixed(equalizing: Float[Array, " samples"], mixing: Float[ArrayLike, ""]) -> Float[Array, " samples"]:
+    return 1 + mixing * (equalizing - 1)
 
 
 class Grouped(Intervention):
@@ -35,23 +43,32 @@ class Grouped(Intervention):
     """A label in the environment's `info`, or a function that gives each sample of a batch an integer."""
     mixing: Fraction = 0.25
     """The most fitting mass that is shared equally among the occupied groups."""
-    cap: Annotated[float, Range(1)] | None = 4.0
-    """The most that a sample may count, against a uniform one."""
 
-    def weights(self, batch: Batch) -> Float[Array, " batch"]:
-        if isinstance(self.group, str) and self.group not in batch.info:
-            raise unknown("info label", self.group, batch.info)
-        labels = jnp.asarray(batch.info[self.group] if isinstance(self.group, str) else self.group(batch))
+    def labels(self, batch: Batch) -> Int[Array, " batch"]:
+        group = self.group
+        labels = jnp.asarray(
+            named(batch.info, group, "info label") if isinstance(group, str) else group(batch)
+        )
         samples = len(jax.tree.leaves(batch.observation)[0])
         if labels.shape != (samples,) or labels.dtype.kind not in "biu":
             raise ConfigError(
                 f"{type(self).__name__}'s group gives {labels.dtype}{list(labels.shape)} for {samples} "
                 "samples, but must give each sample one integer or boolean."
             )
-        return balancing_weights(labels.astype(jnp.int32), self.mixing, self.cap)
+        return labels.astype(jnp.int32)
 
 
-class PhaseReplay(Grouped):
+class Balanced(Grouped):
+    """Base of those that balance the groups among the samples at hand."""
+
+    cap: Annotated[float, Range(1)] | None = 4.0
+    """The most that a sample may count, against a uniform one."""
+
+    def weights(self, batch: Batch) -> Float[Array, " batch"]:
+        return balancing_weights(self.labels(batch), self.mixing, self.cap)
+
+
+class PhaseReplay(Balanced):
     """Draw each batch from a larger pool of the replay's own proposals, in favour of the rare groups.
 
     No importance weight undoes this: it changes the distribution that is fitted.
@@ -68,7 +85,7 @@ class PhaseReplay(Grouped):
         return jax.random.choice(key, pool, chosen.shape, p=self.weights(proposals.look(pool)))
 
 
-class GroupWeights(Grouped):
+class GroupWeights(Balanced):
     """Multiply each sample's losses by its group's weight within the batch."""
 
     def losses(self, losses: Losses, batch: Batch, slot: PyTree) -> Losses:
@@ -77,3 +94,24 @@ class GroupWeights(Grouped):
             name: weights * term if jnp.shape(term) == weights.shape else term
             for name, term in losses.items()
         }
+
+
+class ProtectedFitting(Grouped):
+    """Weight a world model's losses by each group's share of what replay offers, not of one batch.
+
+    The weights are neither capped nor normalised, so a group's expected mass is (1 - rho) mu + rho / K.
+    Every stored step is labelled at each update, so a `group` that reads pixels is slow.
+    """
+
+    group: str | Callable[[Batch], Any] = "tier"
+    terms: tuple[str, ...] = ("reconstruction", "reward", "continuation", "dynamics", "representation")
+
+    def losses(self, losses: Losses, batch: Batch, slot: PyTree) -> Losses:
+        if batch.shares is None:
+            raise ConfigError(
+                "ProtectedFitting applies to DreamerV3. GroupWeights serves the other learners."
+            )
+        labels, shares = self.labels(batch), batch.shares(self.labels, MOST_GROUPS)
+        share = shares.at[labels].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        weights = _mixed(1 / ((shares > 0).sum(dtype=jnp.float32) * share), self.mixing)
+        return losses | {name: weights * named(losses, name, "loss term") for name in self.terms}

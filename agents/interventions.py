@@ -32,6 +32,8 @@ class Batch(NamedTuple):
     layer: Callable[[str, PyTree, PyTree], Float[Array, "batch ..."]]
     """`layer(name, params, observation)` is a named layer's output, with any memory cleared."""
     key: PRNGKeyArray
+    shares: Callable[[Callable[["Batch"], Array], int], Float[Array, " groups"]] | None = None
+    """`shares(label, groups)` is each label's probability under the learner's sampler, if it knows that."""
 
 
 class Proposals(NamedTuple):

@@ -92,10 +92,10 @@ def layer_outputs(
     return layers
 
 
-def named(layers: dict[str, Array], name: str) -> Array:
-    if name not in layers:
-        raise unknown("layer", name, layers)
-    return layers[name]
+def named(arrays: dict[str, Array], name: str, what: str = "layer") -> Array:
+    if name not in arrays:
+        raise unknown(what, name, arrays)
+    return arrays[name]
 
 
 Initializers = Callable[[int], tuple[nn.initializers.Initializer, nn.initializers.Initializer]]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs.batch import AutoReset, Draws, Episodes, where
 from scst_jax.envs.checks import check_shapes
-from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative, unknown
+from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 from scst_jax.envs.registry import as_env
 
 from .distributions import draw_noise
@@ -279,10 +279,10 @@ class PPO(Agent):
         return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
 
     def _logged(self, trajectory: Trajectory) -> Metrics:
-        for name in self.logged_info:
-            if name not in trajectory.info:
-                raise unknown("info label", name, trajectory.info)
-        return {f"train_{name}": trajectory.info[name].mean(dtype=jnp.float32) for name in self.logged_info}
+        return {
+            f"train_{name}": named(trajectory.info, name, "info label").mean(dtype=jnp.float32)
+            for name in self.logged_info
+        }
 
     def _scan(
         self, advance: Callable[..., Any], start: tuple[Any, PyTree], inputs: PyTree

@@ -48,7 +48,19 @@ class Replay(NamedTuple):
 
     def read(self, starts: Int[Array, "*batch"], length: int = 1) -> PyTree:
         """The steps from each start on, with leaves of shape (length, *batch, ...)."""
+        positions = self._positions(starts, length)
+        return jax.tree.map(lambda x: take(x.reshape(-1, *x.shape[2:]), positions, 0), self.rows)
+
+    def write(self, starts: Int[Array, "*batch"], steps: PyTree) -> Self:
+        """Replace what `read` would give."""
+
+        def store(rows: Array, new: Array) -> Array:
+            places = jnp.divmod(self._positions(starts, len(new)), self.shape[1])
+            return rows.at[places].set(new, mode="promise_in_bounds")
+
+        return type(self)(jax.tree.map(store, self.rows, steps))
+
+    def _positions(self, starts: Int[Array, "*batch"], length: int) -> Int[Array, "length *batch"]:
         capacity, envs = self.shape
         steps = jnp.arange(length, dtype=jnp.int32).reshape(-1, *[1] * starts.ndim)
-        positions = (starts + steps * envs) % (capacity * envs)
-        return jax.tree.map(lambda x: take(x.reshape(-1, *x.shape[2:]), positions, 0), self.rows)
+        return (starts + steps * envs) % (capacity * envs)

@@ -14,8 +14,9 @@ from .distributions import Gaussian, draw_noise
 from .interventions import Losses
 from .layers import MLP, Dense, flatten, layer_outputs, torch_uniform
 from .learner import Actions
-from .off_policy import Lesson, Model, OffPolicy, OffPolicyState, Params, Scalars
+from .off_policy import OffPolicy, OffPolicyState
 from .policies import merge_leading
+from .replaying import Lesson, Model, Params, Scalars
 
 LOG_STD_LIMITS = (-20, 2)
 CRITICS = ("critic_0", "critic_1")

@@ -13,8 +13,9 @@ from .interventions import Losses
 from .layers import layer_outputs
 from .learner import Actions
 from .mppi import MPPI, Plan, Plans
-from .off_policy import Lesson, Model, OffPolicy, Params, Scalars, Transition
+from .off_policy import OffPolicy, Transition
 from .policies import merge_leading
+from .replaying import Lesson, Model, Params, Scalars
 from .tdmpc2_model import Action, Latent, LatentModel, ensemble
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 
@@ -35,3 +36,24 @@ class TwoHot(NamedTuple):
     ) -> Float[Array, "*batch"]:
         """The cross-entropy."""
         return jax.nn.logsumexp(logits, -1) - (self.encode(value) * logits).sum(-1)
+
+
+class RawTwoHot(TwoHot):
+    """The same bins, in an odd number, with interpolation and expectation on the scale of the values."""
+
+    @property
+    def _centres(self) -> Float[np.ndarray, " bins"]:
+        half = np.expm1(np.linspace(0, self.limit, self.bins // 2 + 1), dtype=np.float32)
+        return np.concatenate([-half[:0:-1], half])
+
+    def encode(self, value: Float[Array, "*batch"]) -> Float[Array, "*batch bins"]:
+        centres = self._centres
+        gaps, offset = np.diff(centres), jnp.clip(value, centres[0], centres[-1])[..., None] - centres
+        return jnp.maximum(
+            1 - jnp.abs(offset) / jnp.where(offset < 0, np.r_[gaps[0], gaps], np.r_[gaps, gaps[-1]]), 0
+        )
+
+    def decode(self, logits: Float[Array, "*batch bins"]) -> Float[Array, "*batch"]:
+        """Mirrored bins are paired first, since the outer ones are huge and an even spread must give 0."""
+        middle, weights = self.bins // 2, jax.nn.softmax(logits)
+        return ((weights[..., middle:] - weights[..., middle::-1]) * self._centres[middle:]).sum(-1)

@@ -1,4 +1,4 @@
-"""SAC beside its peers, all with Stable-Baselines3's sizes, and TD-MPC2 against the roof."""
+"""SAC beside its peers, all with Stable-Baselines3's sizes, and TD-MPC2 and DreamerV3 against the roof."""
 
 from .harness import Case, Contender, Settings
 from .ppo_cases import REJAX, REJAX_SHARDED
@@ -45,6 +45,14 @@ MODEL_STEP = 3 * (ENCODER + 3 * (DYNAMICS + 6 * HEAD))
 POLICY_STEP = 4 * (3 * POLICY - LATENT + 2 * (2 * HEAD - LATENT))
 PLAN = 6 * 512 * (3 * (DYNAMICS + HEAD) - 2 * LATENT + POLICY + 2 * HEAD)
 
+# size12m, for each replayed step. After upsampling, 9 of a convolution's 25 taps do all the work.
+FIRST = 25 * 64**2 * 3 * 32
+CONVOLUTIONS = (FIRST + 25 * (32**2 * 32 * 48 + 16**2 * 48 * 64 + 8**2 * 64 * 64)) * (1 + 9 / 25)
+CORE, PRIOR, POSTERIOR, DECODER = 4_330_000, 720_000, 917_000, 1_049_000
+REWARD, GOES_ON, ACTOR, CRITIC = 720_000, 656_000, 790_000, 852_000
+WORLD = 3 * (CONVOLUTIONS + CORE + PRIOR + POSTERIOR + DECODER + REWARD + GOES_ON + CRITIC) - FIRST + CRITIC
+IMAGINED = 15 * (CORE + PRIOR + REWARD + GOES_ON + 2 * ACTOR + 3 * CRITIC)
+
 CASES = {
     "sac": _sac("SAC on Pendulum, 8 seeds", OURS, REJAX, REJAX_SHARDED, *ONE_SEED),
     "sac-capacity": _sac(
@@ -59,4 +67,13 @@ CASES = {
     ),
     "tdmpc2-update": _tdmpc2("update", 2 * 256 * (TARGETS + MODEL_STEP + POLICY_STEP), "reward loss"),
     "tdmpc2-plan": _tdmpc2("plan", 2 * PLAN, "action size"),
+    "dreamer-update": Case(
+        "one update of DreamerV3 size12m on 16 x 64 images",
+        {"size": "size12m", "steps": 2},
+        (Contender("scst-jax", "dreamer.py", one_core=True),),
+        lambda case: 1024 * case["steps"],
+        "replayed steps",
+        "image loss",
+        2 * (WORLD + IMAGINED),
+    ),
 }

@@ -1,8 +1,7 @@
-"""The 5M TD-MPC2 on finger: its gradient steps alone, or its plans alone, compiled as the runner does."""
+"""The 5M TD-MPC2 on finger: its gradient steps alone, or its plans alone."""
 
 import json
 import sys
-import time
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import jax
 from scst_jax import agents, envs
 from scst_jax.agents.normalizer import is_float
 from scst_jax.agents.off_policy import OffPolicyState
-from scst_jax.runner.blocks import CPU_COMPILER_OPTIONS
+from scst_jax.benchmarks.scans import time_scan
 
 FILLED = 100
 
@@ -33,22 +32,7 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
         replay = jax.tree.map(lambda x: jax.random.uniform(key, x.shape) if is_float(x) else x, state.replay)
         return state._replace(replay=replay)
 
-    step = {"update": update, "plan": plan}[case["part"]]
-    options = CPU_COMPILER_OPTIONS if jax.default_backend() == "cpu" else None
-    state, keys = jax.jit(filled)(jax.random.key(0)), jax.random.split(jax.random.key(1), case["steps"])
-    start = time.perf_counter()
-    program = (
-        jax.jit(lambda *inputs: jax.lax.scan(step, *inputs), compiler_options=options)
-        .lower(state, keys)
-        .compile()
-    )
-    ready = time.perf_counter()
-    outcomes = program(state, keys)[1].tolist()
-    return {
-        "compile_seconds": ready - start,
-        "run_seconds": time.perf_counter() - ready,
-        "outcomes": outcomes,
-    }
+    return time_scan({"update": update, "plan": plan}[case["part"]], filled, case["steps"])
 
 
 if __name__ == "__main__":

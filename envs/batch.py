@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from .base import Env, Step
@@ -29,6 +30,15 @@ def where(mask: Bool[Array, "*batch"], chosen: PyTree, other: PyTree) -> PyTree:
 def nbytes(tree: PyTree) -> int:
     """The size of a pytree of arrays or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@custom_vmap
+def _anywhere(flags: Bool[Array, "*batch"]) -> Bool[Array, ""]:
+    """`any`, over every vmapped seed too. A `cond` on one seed's own flag would run both branches."""
+    return flags.any()
+
+
+_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
 
 
 def _strong(value: Any, dtype: Any = None) -> Array:
@@ -118,7 +128,7 @@ class AutoReset(Config):
             return where(done, fresh, stepped)
 
         return (
-            restart() if draws.starts else jax.lax.cond(done.any(), restart, lambda: stepped),
+            restart() if draws.starts else jax.lax.cond(_anywhere(done), restart, lambda: stepped),
             stepped,
             step,
         )

@@ -37,6 +37,19 @@ class Box(struct.PyTreeNode):
             bound = np.broadcast_to(np.asarray(getattr(self, name), float), self.size)
             object.__setattr__(self, name, tuple(bound.tolist()))
 
+    @property
+    def bounded(self) -> bool:
+        return bool(np.isfinite([self.low, self.high]).all())
+
+    def from_unit(self, action: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        """Map [-1, 1] onto the bounds."""
+        low, high = np.array([self.low, self.high], np.float32)
+        return (high + low) / 2 + (high - low) / 2 * action
+
+    def to_unit(self, action: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        low, high = np.array([self.low, self.high], np.float32)
+        return (2 * action - high - low) / (high - low)
+
     def example(self) -> Float[Array, " size"]:
         return self.clip(jnp.zeros(self.size, jnp.float32))
 

@@ -108,6 +108,23 @@ def small_tdmpc2(env=None, **fields):
     return agents.TDMPC2(env or Slide(), **sizes | fields)
 
 
+def small_dreamer(env=None, **fields):
+    sizes = {
+        "network": agents.dreamer.Networks(
+            deterministic=8, variables=2, classes=3, width=8, depth=1, blocks=2
+        ),
+        "objective": agents.dreamer.Objective(horizon=3),
+        "batch_size": 2,
+        "batch_length": 3,
+        "train_ratio": 3,
+        "buffer_size": 16,
+        "learning_rate": 1e-2,
+        "warmup_updates": 2,
+        "eval_episodes": 2,
+    }
+    return agents.DreamerV3(env or Corridor(), **sizes | fields)
+
+
 class Network(nn.Module):
     @nn.compact
     def __call__(self, observation):

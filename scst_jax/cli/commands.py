@@ -22,6 +22,7 @@ from .flags import leaves, read_changes, read_sweep
 
 LEARNERS: dict[str, Any] = {
     "ppo": agents.PPO,
+    "dreamerv3": agents.DreamerV3,
     "sac": agents.SAC,
     "tdmpc2": agents.TDMPC2,
     "tdmpc2-small": agents.TDMPC2.small,

@@ -8,7 +8,7 @@ import compiling
 import jax
 import numpy as np
 import pytest
-from toys import assert_same_run, small_ppo, small_sac, small_tdmpc2
+from toys import assert_same_run, small_dreamer, small_ppo, small_sac, small_tdmpc2
 
 import scst_jax as scst
 from scst_jax import agents, envs
@@ -29,6 +29,7 @@ LEARNERS = {
     "controller-probe": agents.ControllerProbe(
         width=8, samples=64, validation_samples=64, batch_size=16, minibatches=2
     ),
+    "dreamer": small_dreamer(PENDULUM),
     "sac": small_sac(PENDULUM),
     "tdmpc2": small_tdmpc2(PENDULUM),
     "two-step": agents.two_step_ppo().replace(num_envs=16, eval_episodes=8),

@@ -8,7 +8,8 @@ from toys import Corridor, Slide, assert_identical, small_sac
 import scst_jax as scst
 from scst_jax import agents, envs
 from scst_jax.agents.interventions import Schedule
-from scst_jax.agents.off_policy import Lesson, Transition
+from scst_jax.agents.off_policy import Transition
+from scst_jax.agents.replaying import Lesson
 from scst_jax.envs.config import ConfigError
 
 pytestmark = pytest.mark.unoptimized

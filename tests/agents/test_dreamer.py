@@ -1,0 +1,217 @@
+import dreamer_reference as reference
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from toys import Corridor, Slide, small_dreamer, small_ppo
+
+import scst_jax as scst
+from scst_jax import agents, envs
+from scst_jax.agents.dreamer.learner import Row, Stored
+from scst_jax.agents.dreamer.losses import Arrival, Slow
+from scst_jax.agents.dreamer.senses import Senses
+from scst_jax.agents.dreamer.windows import Windows
+from scst_jax.agents.replay import Replay
+from scst_jax.envs.batch import nbytes
+from scst_jax.envs.config import ConfigError
+
+pytestmark = pytest.mark.unoptimized
+
+WORLD = {"encoder", "core", "posterior"}
+
+
+class Screen(envs.Env):
+    side: int = 64
+    action_space = envs.Discrete(17)
+
+    def reset(self, key):
+        return 0, jnp.zeros((self.side, self.side, 3), jnp.uint8)
+
+    def step(self, key, state, action):
+        return *self.reset(key), 0.0, False, False
+
+
+def test_size12m_has_the_published_size_and_a_compact_replay():
+    state = jax.eval_shape(agents.DreamerV3(Screen(), network="size12m").init, jax.random.key(0))
+    assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) == 10_498_259
+    assert state.replay.shape == (1_000_000, 1)
+    assert nbytes(state.replay) < 18e9
+
+
+def fixed_case(env):
+    """Weights far from their start, and windows that cross episodes."""
+    learner, rng = (
+        small_dreamer(env, batch_length=5).replace(**{"network.depth": 4}),
+        np.random.default_rng(0),
+    )
+    shape = (6, 3)
+    seen = {
+        "image": rng.integers(0, 256, (*shape, 16, 32, 3), np.uint8),
+        "vector": np.float32(rng.normal(0, 3, (*shape, 4))),
+    }
+    senses = Senses.of(jax.tree.map(lambda x: x[0, :1], seen))
+    shapes = jax.eval_shape(lambda key: learner.network.init(key, senses, learner.space), jax.random.key(0))
+
+    def random(shapes):
+        params = jax.tree.map(
+            lambda x: np.float32(rng.normal(0, 1 if x.size < 200 else 0.3, x.shape)), shapes
+        )
+        for head in ("reward", "critic"):  # Without this the outer bins would make every value huge.
+            params[head]["output"]["bias"] -= np.float32(np.linspace(-8, 7, 255) ** 2)
+        return params
+
+    last = np.zeros(shape, bool)
+    last[2, 0] = last[3, 1] = True
+    arrival = Arrival(
+        seen, {}, np.float32(rng.normal(0, 2, shape)), np.roll(last, 1, 0), last, last & (np.arange(3) == 0)
+    )
+    action = (
+        rng.integers(0, 2, shape) if isinstance(env, Corridor) else np.float32(rng.normal(size=(*shape, 2)))
+    )
+    latent = Stored(
+        rng.normal(size=(*shape, 8)).astype(jnp.bfloat16), rng.integers(0, 3, (*shape, 2), np.uint8)
+    )
+    return (
+        learner,
+        random(shapes),
+        Slow(random(shapes)["critic"], np.float32([-1, 2])),
+        Row(arrival, action, latent),
+    )
+
+
+@pytest.mark.parametrize("env", [Corridor(), Slide()], ids=["discrete", "continuous"])
+def test_each_loss_equals_a_numpy_reference(env):
+    learner, params, slow, rows = fixed_case(env)
+    key = jax.random.key(1)
+    losses, (_, percentiles, _) = jax.jit(learner.losses)(params, slow, rows, key)
+    draws = learner.objective.draw(learner.network, learner.space, key, (5, 3))
+    params, slow, draws = jax.tree.map(np.float64, (params, slow, draws))
+    expected, expected_percentiles = reference.losses(params, slow, rows, draws, 3, isinstance(env, Corridor))
+    assert losses.keys() == expected.keys()
+    assert expected["dynamics"].max() > 1
+    assert isinstance(env, Slide) or expected["dynamics"].min() == 1  # The free nat counts somewhere.
+    np.testing.assert_allclose(percentiles, expected_percentiles, rtol=1e-4)
+    for name in expected:
+        np.testing.assert_allclose(losses[name], expected[name].ravel(), rtol=1e-3, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+def test_each_loss_reaches_only_its_own_parameters():
+    learner, params, slow, rows = fixed_case(Slide())
+
+    @jax.jit
+    def gradient(weights):
+        def objective(params):
+            losses = learner.losses(params, slow, jax.device_put(rows), jax.random.key(1))[0]
+            return sum(weights[name] * term.mean() for name, term in losses.items())
+
+        return jax.grad(objective)(params)
+
+    reached = {
+        "reconstruction": WORLD | {"decoder"},
+        "reward": WORLD | {"reward"},
+        "continuation": WORLD | {"continuation"},
+        "dynamics": WORLD | {"prior"},  # Through h, which earlier posteriors shaped.
+        "representation": WORLD,
+        "actor": {"actor"},
+        "critic": {"critic"},
+        "replay_critic": WORLD | {"critic"},
+    }
+    for name, parts in reached.items():
+        found = gradient({each: np.float32(each == name) for each in reached})
+        assert {part for part, tree in found.items() if any(map(np.any, jax.tree.leaves(tree)))} == parts, (
+            name
+        )
+
+
+def test_the_optimiser_is_laprop_after_adaptive_clipping():
+    optimizer, rng = small_dreamer()._optimizer, np.random.default_rng(0)
+    param = np.float32([3, 4])
+    state, square, momentum = optimizer.init(param), 0, 0
+    for step, size in enumerate([0.1, 30, 1, 0.01], 1):
+        gradient = np.float32(size * rng.normal(size=2))
+        update, state = optimizer.update(gradient, state, param)
+        gradient = gradient * min(1, 0.3 * 5 / np.linalg.norm(gradient))
+        square = 0.999 * square + 0.001 * gradient**2
+        momentum = 0.9 * momentum + 0.1 * gradient / np.sqrt(square / (1 - 0.999**step))
+        np.testing.assert_allclose(
+            update, -1e-2 * min(1, (step - 1) / 2) * momentum / (1 - 0.9**step), rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize(("envs", "ratio", "first"), [(1, 512, 1_087), (4, 128, 319), (16, 96, 127)])
+def test_updates_follow_the_train_ratio(envs, ratio, first):
+    counts = agents.DreamerV3(Corridor(), num_envs=envs, train_ratio=ratio).gradient_steps(
+        np.arange(first + 64)
+    )
+    assert np.flatnonzero(counts)[0] == first
+    assert counts.sum() * 1024 == 64 * envs * ratio
+
+
+@pytest.mark.parametrize(("written", "served"), [(9, 0), (9, 3), (9, 4), (23, 8), (41, 0)])
+def test_each_tiers_expected_fitting_mass_is_appendix_rs(written, served):
+    """Every start that the sampler can draw is enumerated, in a ring that may have wrapped."""
+    capacity, count, length, size = 12, 2, 4, 5
+    tiers = np.random.default_rng(1).choice([0, 1, 3], (written, count), p=[0.7, 0.2, 0.1])
+    ring, oldest = np.zeros((capacity, count), np.int32), max(0, written - capacity)
+    ring[np.arange(oldest, written) % capacity] = tiers[oldest:]
+    queue = [(row, env) for row in range(0, written - length + 1, length) for env in range(count)][served:]
+    queue = [each for each in queue if each[0] >= oldest][:size]
+    anywhere = [(row, env) for row in range(oldest, written - length + 1) for env in range(count)]
+    chances = [1 / size] * len(queue) + [(1 - len(queue) / size) / len(anywhere)] * len(anywhere)
+    labels = np.concatenate([tiers[row + 1 : row + length, env] for row, env in queue + anywhere])
+    chances = np.repeat(chances, length - 1) / (length - 1)
+    labels, chances = labels[chances > 0], chances[chances > 0]
+
+    windows = Windows.following(Replay(ring), written, served, length, size)
+    drawn = [(row, env) for row, env in np.transpose(divmod(windows.draw(jax.random.key(0)), count)).tolist()]
+    assert drawn[: len(queue)] == [(row % capacity, env) for row, env in queue]
+
+    def shares(_, groups):
+        return windows.shares(jnp.ravel(ring), groups)
+
+    batch = agents.Batch(None, None, labels, {"tier": labels}, None, None, shares)
+    terms = dict.fromkeys([*agents.ProtectedFitting().terms, "actor", "critic", "replay_critic"], chances)
+    weighted = agents.ProtectedFitting().losses(terms, batch, ())
+    mu = np.bincount(labels, chances)
+    for name, term in weighted.items():
+        expected = (
+            mu
+            if name.endswith(("actor", "critic"))
+            else np.where(mu > 0, 0.75 * mu + 0.25 / (mu > 0).sum(), 0)
+        )
+        np.testing.assert_allclose(np.bincount(labels, term), expected, rtol=1e-5, err_msg=name)
+
+
+def test_replay_holds_each_episodes_first_and_last_observations():
+    learner = small_dreamer(Corridor(limit=3, length=2), buffer_size=200)
+    state = jax.jit(learner.init)(jax.random.key(0))
+    rows = jax.jit(lambda state: jax.lax.scan(learner._explore, state, jnp.arange(200))[1])(state)
+    arrival, action = jax.tree.map(lambda x: np.array(x[:, 0]), (rows.arrival, rows.action))
+    time, place, later = (
+        np.round(10 * arrival.observation["clock"][:, 0]),
+        arrival.info["place"],
+        ~arrival.first[1:],
+    )
+    np.testing.assert_array_equal(arrival.first, [True, *arrival.last[:-1]])
+    np.testing.assert_array_equal(time[1:], np.where(later, time[:-1] + 1, 0))
+    np.testing.assert_allclose(np.diff(place)[later], 2 * action[:-1][later] - 1, atol=1e-6)
+    np.testing.assert_array_equal(arrival.terminal, place >= 2)
+    np.testing.assert_array_equal(arrival.last, arrival.terminal | (time == 3))
+    np.testing.assert_allclose(arrival.reward, arrival.terminal - 0.1 * ~arrival.first, atol=1e-6)
+    assert 0 < arrival.terminal.sum() < arrival.last.sum()
+
+
+@pytest.mark.parametrize(
+    ("learner", "message"),
+    [
+        (lambda: agents.DreamerV3(Screen(side=63)), "sides that 16 divides"),
+        (lambda: agents.DreamerV3(Screen(), network="size12"), "Did you mean 'size12m'"),
+        (lambda: agents.DreamerV3("two-step"), "needs discrete or bounded actions"),
+        (lambda: small_dreamer(interventions=[agents.PhaseReplay()]), "ProtectedFitting reweights"),
+        (lambda: small_ppo(interventions=[agents.ProtectedFitting()]), "applies to DreamerV3"),
+    ],
+)
+def test_bad_input_is_named(learner, message):
+    with pytest.raises(ConfigError, match=message):
+        scst.train(learner(), steps=10)
