@@ -142,7 +142,7 @@ def write_head(
     def with_head(head: Float[Array, "classes columns"]) -> Variables:
         parts = {"kernel": head[:, :d].T, "bias": head[:, -1]}
         replaced = {index: parts[name] for name, index in places.items()}
-        return structure.unflatten(replaced.get(index, leaf) for index, leaf in enumerate(leaves))
+        return jax.tree.unflatten(structure, [replaced.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     frame = fiber.make_frame(head, rows[0], rows[1], labels, margin, cap, **options)
     result = fiber.transact(frame)
