@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from scst_jax.envs import Env
 from scst_jax.envs.config import ConfigError, Count, Fraction, Range
 
 from .interventions import Batch, Intervention, Losses, Proposals
@@ -43,6 +44,14 @@ class Grouped(Intervention):
     """A label in the environment's `info`, or a function that gives each sample of a batch an integer."""
     mixing: Fraction = 0.25
     """The most fitting mass that is shared equally among the occupied groups."""
+
+    def validate_for(self, env: Env) -> None:
+        if isinstance(self.group, str):
+            named(
+                jax.eval_shape(lambda key: env.info(env.reset(key)[0]), jax.random.key(0)),
+                self.group,
+                "info label",
+            )
 
     def labels(self, batch: Batch) -> Int[Array, " batch"]:
         group = self.group

@@ -29,6 +29,8 @@ class MPPI(Config):
     max_std: NonNegative = 2.0
 
     def validate(self) -> None:
+        if self.min_std > self.max_std:
+            raise ConfigError(f"min_std is {self.min_std}, but must be at most max_std, {self.max_std}.")
         for name in ("elites", "from_policy"):
             if (count := getattr(self, name)) > self.candidates:
                 raise ConfigError(f"{name} is {count}, but must be at most candidates, {self.candidates}.")

@@ -58,6 +58,8 @@ class OffPolicy(ReplayAgent):
     gradient_steps: Count = 1
     """Batches learned from after each step of all environments."""
 
+    fixed_in_forks = ("num_envs", "warmup_steps")
+
     def validate(self) -> None:
         super().validate()
         if not (isinstance(space := self.env.action_space, Box) and space.bounded):
@@ -110,7 +112,7 @@ class OffPolicy(ReplayAgent):
 
         def step(index: Array, model: Model) -> tuple[Model, Scalars]:
             key = jax.random.fold_in(Stream.LEARNING.key(state.key, iteration), index)
-            return self.learn(model, self.lesson(state._replace(model=model), iteration, index), key)
+            return self.learn(model, self.lesson(state, iteration, index), key)
 
         first = max(warmup, self.sequence_length - 1)
         count = jnp.where(iteration == first, self.first_gradient_steps, self.gradient_steps)

@@ -69,6 +69,7 @@ class OverlapPenalty(Intervention):
         return losses | {"overlap": losses.get("overlap", 0) + penalty}
 
 
+@jax.default_matmul_precision("highest")  # The differences are as small as the rounding of TF32.
 def local_responses(
     layer: Callable[[PyTree], Array], states: PyTree, scales: Float[Array, " coordinates"]
 ) -> Responses:

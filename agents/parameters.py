@@ -1,6 +1,6 @@
 """Naming parts of a parameter tree."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 from jaxtyping import Array, PyTree
@@ -42,3 +42,14 @@ def graft(fresh: PyTree, inherited: PyTree) -> PyTree:
         for path, leaf in leaves_by_path(fresh).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+
+def bundled(variables: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """A flax module's parameters, with any other collections among them as `constants`."""
+    others = {name: collection for name, collection in variables.items() if name != "params"}
+    return dict(variables["params"]) | ({"constants": others} if others else {})
+
+
+def unbundled(bundle: dict[str, PyTree]) -> dict[str, PyTree]:
+    """The module's variables again. The constants get no gradient, so Adam leaves them alone."""
+    return {"params": bundle, **jax.lax.stop_gradient(bundle.get("constants", {}))}

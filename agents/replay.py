@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from .minibatches import take
 
@@ -18,16 +18,30 @@ class Replay(NamedTuple):
 
     rows: PyTree
     """Leaves of shape (capacity, envs, ...)."""
+    lost: Int[ArrayLike, ""] = 0
+    """Rows that had been overwritten before the ring was last enlarged."""
 
     @classmethod
     def empty(cls, row: PyTree, capacity: int) -> Self:
         """`row` gives the shapes, (envs, ...)."""
-        return cls(jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row))
+        return cls(jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row), jnp.int32(0))
 
     @property
     def shape(self) -> tuple[int, int]:
         """The capacity in rows, and the number of environments."""
         return jax.tree.leaves(self.rows)[0].shape[:2]
+
+    def kept(self, written: Int[Array, ""]) -> Int[Array, ""]:
+        """How many of the latest rows are stored."""
+        return jnp.minimum(written - self.lost, self.shape[0])
+
+    def resized(self, capacity: int, written: Int[Array, ""]) -> Self:
+        """The latest rows that fit, each where a ring of this capacity would have put it."""
+        if capacity == self.shape[0]:
+            return self
+        steps = written - 1 - (written - 1 - jnp.arange(capacity, dtype=jnp.int32)) % capacity
+        rows = jax.tree.map(lambda x: take(x, steps % len(x), 0), self.rows)
+        return type(self)(rows, written - self.kept(written))
 
     def add(self, row: PyTree, written: Int[Array, ""]) -> Self:
         """Store the row that follows the first `written`, over the oldest once the ring is full."""
@@ -35,14 +49,14 @@ class Replay(NamedTuple):
         def store(rows: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_index_in_dim(rows, new, written % len(rows), 0)
 
-        return type(self)(jax.tree.map(store, self.rows, row))
+        return self._replace(rows=jax.tree.map(store, self.rows, row))
 
     def draw(
         self, key: PRNGKeyArray, count: int, written: Int[Array, ""], length: int = 1
     ) -> Int[Array, " count"]:
         """Uniform starts of `length` steps in a row, none of which joins the newest row to the oldest."""
         capacity, envs = self.shape
-        kept = jnp.minimum(written, capacity)
+        kept = self.kept(written)
         offsets = jax.random.randint(key, (count,), 0, (kept - length + 1) * envs, jnp.int32)
         return (offsets + (written - kept) % capacity * envs) % (capacity * envs)
 
@@ -58,7 +72,7 @@ class Replay(NamedTuple):
             places = jnp.divmod(self._positions(starts, len(new)), self.shape[1])
             return rows.at[places].set(new, mode="promise_in_bounds")
 
-        return type(self)(jax.tree.map(store, self.rows, steps))
+        return self._replace(rows=jax.tree.map(store, self.rows, steps))
 
     def _positions(self, starts: Int[Array, "*batch"], length: int) -> Int[Array, "length *batch"]:
         capacity, envs = self.shape

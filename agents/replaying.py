@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,8 @@ from .layers import named
 from .learner import Actions, Agent, Average, Metrics, Stream
 from .optimizer_states import hold
 from .parameters import signature
-from .policies import merge_leading
+from .pfo import PFO
+from .policies import merge_leading, repeat
 from .replay import Replay
 
 SHOWN = 65_536
@@ -134,6 +135,8 @@ class ReplayAgent(Agent):
     eval_episodes: Count = 10
     eval_actions: Actions = "mean"
 
+    fixed_in_forks: ClassVar[tuple[str, ...]] = ("num_envs",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "env", as_env(self.env))
@@ -146,6 +149,8 @@ class ReplayAgent(Agent):
             )
         for intervention in self.interventions:
             intervention.validate_for(self.env)
+            if isinstance(intervention, PFO):
+                raise ConfigError(f"PFO restrains PPO's epochs, and does not apply to {type(self).__name__}.")
         refuse(self, self.interventions, "distribution", "its policy has a fixed form")
 
     # What a subclass defines
@@ -177,8 +182,16 @@ class ReplayAgent(Agent):
         return evaluation(self, state, key, self.eval_episodes, self.eval_actions)
 
     def adopt(self, state: Any, iteration: Int[Array, ""], parent: Self) -> Any:
-        if signature(state.params) != signature(jax.eval_shape(self.init, state.key).params):
+        """Keep the latest rows that fit the replay. The policy's memory restarts if its shape has changed."""
+        for name in self.fixed_in_forks:
+            if getattr(self, name) != getattr(parent, name):
+                raise ConfigError(f"A fork of {type(self).__name__} cannot change {name}.")
+        fresh = jax.eval_shape(self.init, state.key)
+        if signature(state.params) != signature(fresh.params):
             return state  # The runner says which parameters differ.
+        if signature(state.carry) != signature(fresh.carry):
+            state = state._replace(carry=repeat(self.initial_carry(), self.num_envs))
+        state = state._replace(replay=state.replay.resized(fresh.replay.shape[0], iteration))
         return self._with_slots(state, iteration)
 
     def activations(self, state: Any, carry: PyTree, observation: PyTree) -> dict[str, Array]:

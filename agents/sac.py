@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.config import Count, Fraction, NonNegative
+from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 
 from .distributions import Gaussian, draw_noise
 from .interventions import Losses
 from .layers import MLP, Dense, flatten, layer_outputs, torch_uniform
 from .learner import Actions
 from .off_policy import OffPolicy, OffPolicyState
+from .parameters import bundled, unbundled
 from .policies import merge_leading
 from .replaying import Lesson, Model, Params, Scalars
 
@@ -71,15 +72,24 @@ class SAC(OffPolicy):
     entropy_coef: NonNegative | None = None
     """A fixed temperature, in place of the tuned one. 0 turns the entropy terms off."""
 
+    def validate(self) -> None:
+        super().validate()
+        if not self.hidden:
+            raise ConfigError("hidden is empty, but the critics need a layer that sees the action.")
+        if self.entropy_coef is not None and self.target_entropy is not None:
+            raise ConfigError(
+                "target_entropy would do nothing, since entropy_coef fixes the temperature. Set one to None."
+            )
+
     def init_model(self, key: PRNGKeyArray, observation: PyTree) -> Model:
         actor_key, *critic_keys = jax.random.split(key, 1 + len(CRITICS))
         action = jnp.zeros((1, self.action_size), jnp.float32)
         critics = {
-            name: self._critic.init(key, observation, action)["params"]
+            name: bundled(self._critic.init(key, observation, action))
             for name, key in zip(CRITICS, critic_keys, strict=True)
         }
         params = critics | {
-            "actor": self._actor.init(actor_key, observation)["params"],
+            "actor": bundled(self._actor.init(actor_key, observation)),
             "log_temperature": jnp.float32(0),
         }
         moments = {
@@ -106,19 +116,19 @@ class SAC(OffPolicy):
 
     def policy(self, params: Params, observation: PyTree) -> Gaussian:
         """The distribution of the action before tanh."""
-        return self._actor.apply({"params": params["actor"]}, observation)  # type: ignore[return-value]
+        return self._actor.apply(unbundled(params["actor"]), observation)  # type: ignore[return-value]
 
     def values(
         self, params: Params, observation: PyTree, action: Float[Array, "batch actions"]
     ) -> Float[Array, "critics batch"]:
         """Each critic's value of actions in [-1, 1]."""
         return jnp.array(
-            [self._critic.apply({"params": params[name]}, observation, action) for name in CRITICS]
+            [self._critic.apply(unbundled(params[name]), observation, action) for name in CRITICS]
         )
 
     def layers(self, params: Params, observation: PyTree) -> dict[str, Array]:
         batch = len(jax.tree.leaves(observation)[0])
-        return layer_outputs(self._actor, {"params": params["actor"]}, (observation,), batch)
+        return layer_outputs(self._actor, unbundled(params["actor"]), (observation,), batch)
 
     def learn(self, model: Model, lesson: Lesson, key: PRNGKeyArray) -> tuple[Model, Scalars]:
         """Critics, actor, temperature, targets. Both losses use the temperature from before its step."""

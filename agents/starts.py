@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from scst_jax.envs import Env
 from scst_jax.envs.batch import Start, reset_all, where
-from scst_jax.envs.config import Fraction, unknown
+from scst_jax.envs.config import ConfigError, Fraction, unknown
 
 from .interventions import Intervention
 
@@ -41,6 +41,8 @@ class StartMixture(Intervention):
             coins = jax.vmap(
                 lambda key: jax.random.uniform(jax.random.fold_in(key, COIN), dtype=jnp.float32)
             )(keys)
+        elif len(keys) == 1:
+            raise ConfigError('StartMixture with per="environment" needs num_envs of 2 or more to share out.')
         else:
             coins = (jnp.arange(len(keys)) + 0.5) / len(keys)
         others = jax.tree.map(lambda x, like: x.astype(like.dtype), reset_all(reset, keys), starts)

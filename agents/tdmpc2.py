@@ -14,6 +14,7 @@ from .layers import layer_outputs
 from .learner import Actions
 from .mppi import MPPI, Plan, Plans
 from .off_policy import OffPolicy, Transition
+from .parameters import bundled, unbundled
 from .policies import merge_leading
 from .replaying import Lesson, Model, Params, Scalars
 from .tdmpc2_model import Action, Latent, LatentModel, ensemble
@@ -34,7 +35,7 @@ class TDMPC2(OffPolicy):
     horizon: Count = 3
     """The steps that the model is rolled forward, in planning and in learning."""
     warmup_steps: Natural = 2_500
-    """When they end, the model takes as many gradient steps at once."""
+    """When they end, the model takes all the gradient steps that they would have had."""
     step_decay: Fraction = 0.5
     """rho: step t of a sequence has the weight rho^t."""
     consistency_coef: NonNegative = 20.0
@@ -69,7 +70,7 @@ class TDMPC2(OffPolicy):
     def init_model(self, key: PRNGKeyArray, observation: PyTree) -> Model:
         encoder_key, key = jax.random.split(key)
         params = self.network.init(key, self.action_size, self.env.can_terminate)
-        params["encoder"] = self.network.encoder(self.features).init(encoder_key, observation)["params"]
+        params["encoder"] = bundled(self.network.encoder(self.features).init(encoder_key, observation))
         moments = {
             name: optimizer.init({part: params[part] for part in parts})
             for name, (optimizer, parts) in self._optimizers.items()
@@ -77,11 +78,11 @@ class TDMPC2(OffPolicy):
         return Model(params, Slow(params["critics"], jnp.float32(1)), moments)
 
     def encode(self, params: Params, observation: PyTree) -> Latent:
-        return self.network.encoder(self.features).apply({"params": params["encoder"]}, observation)  # type: ignore[return-value]
+        return self.network.encoder(self.features).apply(unbundled(params["encoder"]), observation)  # type: ignore[return-value]
 
     def layers(self, params: Params, observation: PyTree) -> dict[str, Array]:
         z, encoder = self.encode(params, observation), self.network.encoder(self.features)
-        inner = layer_outputs(encoder, {"params": params["encoder"]}, (observation,), len(z))
+        inner = layer_outputs(encoder, unbundled(params["encoder"]), (observation,), len(z))
         return {"encoder": z} | {f"encoder/{name}": output for name, output in inner.items()}
 
     # Planning

@@ -117,6 +117,8 @@ class LatentModel(Config):
     def validate(self) -> None:
         if self.latent % self.simplex:
             raise ConfigError(f"simplex is {self.simplex}, but must divide latent, {self.latent}.")
+        if self.dropout == 1 or self.value_limit == 0:
+            raise ConfigError("dropout must be below 1, and value_limit above 0.")
         for name in ("critics", "bins"):
             if getattr(self, name) < 2:
                 raise ConfigError(f"{name} is {getattr(self, name)}, but must be at least 2.")

@@ -28,7 +28,7 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
     learner = agents.DreamerV3(Screen(), network=case["size"], buffer_size=ROWS)
 
     def update(state: DreamerState, key: jax.Array) -> tuple[DreamerState, jax.Array]:
-        (model, *_), metrics = learner.learn(state, jnp.int32(ROWS), jax.random.bits(key))
+        (model, *_), metrics = learner.learn(state, state.params, jnp.int32(ROWS), jax.random.bits(key))
         return state._replace(model=model), metrics["reconstruction_loss"]
 
     return time_scan(update, learner.init, case["steps"])

@@ -1,5 +1,6 @@
 """Brax's environments under our contract, without its wrappers for time limits and resets."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -87,7 +88,11 @@ def _built(name: str, backend: str, options: tuple[tuple[str, Any], ...], x64: b
     for option, _ in options:
         if option not in known:
             raise unknown(f"option of brax/{name}", option, sorted(known))
-    with jax.ensure_compile_time_eval(), warnings.catch_warnings():
+    mujoco = need("mujoco", "brax")
+    with jax.ensure_compile_time_eval(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        # Left to itself, MuJoCo would write its warnings to a file in the working folder.
+        stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+        mujoco.set_mju_user_warning(warnings.warn)
         warnings.filterwarnings("ignore", "Brax System, piplines and environments are not actively")
         return brax.get_environment(name, backend=backend, **dict(options))
 

@@ -86,6 +86,8 @@ class DreamerV3(ReplayAgent):
     """Labels from the environment's `info` whose means at the ends of training episodes join the metrics."""
     eval_actions: Actions = "sample"
 
+    fixed_in_forks = ("num_envs", "batch_length")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.network, str):
@@ -127,11 +129,13 @@ class DreamerV3(ReplayAgent):
 
         def with_learned(model: Model, latents: Stored, served: Array) -> DreamerState:
             return state._replace(
-                model=model, replay=Replay(state.replay.rows._replace(latent=latents)), served=served
+                model=model,
+                replay=state.replay._replace(rows=state.replay.rows._replace(latent=latents)),
+                served=served,
             )
 
         learned, metrics = repeated(
-            lambda index, now: self.learn(with_learned(*now), iteration, index),
+            lambda index, now: self.learn(with_learned(*now), state.params, iteration, index),
             (state.model, state.replay.rows.latent, state.served),
             self.gradient_steps(iteration),
         )
@@ -255,7 +259,7 @@ class DreamerV3(ReplayAgent):
     # Learning
 
     def learn(
-        self, state: DreamerState, iteration: Int[Array, ""], index: Int[Array, ""]
+        self, state: DreamerState, old_params: Params, iteration: Int[Array, ""], index: Int[Array, ""]
     ) -> tuple[tuple[Model, Stored, Int[Array, ""]], Scalars]:
         """One gradient step. Its posterior states replace those stored for the rows that it learned from."""
         draw_key, key, own_key = (
@@ -274,7 +278,9 @@ class DreamerV3(ReplayAgent):
             )
 
         batch = self._batch(state, merge_leading(jax.tree.map(lambda x: x[1:], rows)), own_key)
-        lesson = Lesson(rows, self._schedule(iteration), batch._replace(shares=shares), state.slots)
+        lesson = Lesson(
+            rows, self._schedule(iteration), batch._replace(old_params=old_params, shares=shares), state.slots
+        )
         model, means, (latents, percentiles, metrics) = lesson.descend(
             state.model,
             "all",

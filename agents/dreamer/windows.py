@@ -23,10 +23,8 @@ class Windows(NamedTuple):
     @classmethod
     def following(cls, replay: Replay, written: Array, served: Array, length: int, size: int) -> Self:
         """Each environment's rows join the queue in windows that do not overlap. `served` have left it."""
-        capacity, envs = replay.shape
-        first = jnp.maximum(
-            served, -(-(written - capacity) // length) * envs
-        )  # Earlier ones are overwritten.
+        envs, oldest = replay.shape[1], written - replay.kept(written)
+        first = jnp.maximum(served, -(-oldest // length) * envs)  # Earlier ones are overwritten.
         return cls(replay, written, length, size, first, jnp.clip(written // length * envs - first, 0, size))
 
     @property
@@ -46,7 +44,7 @@ class Windows(NamedTuple):
     def shares(self, labels: Int[Array, " positions"], groups: int) -> Float[Array, " groups"]:
         """The exact probability of each label, for a loss-bearing step of the batch that `draw` gives."""
         capacity, envs = self.replay.shape
-        kept = jnp.minimum(self.written, capacity)
+        kept = self.replay.kept(self.written)
         age = (jnp.arange(capacity, dtype=jnp.int32) - (self.written - kept)) % capacity
         covering = jnp.maximum(
             jnp.minimum(age - 1, kept - self.length) - jnp.maximum(age - self.length + 1, 0) + 1, 0

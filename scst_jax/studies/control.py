@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from scst_jax import envs
 from scst_jax.agents import SAC, TDMPC2, OverlapPenalty, PhaseReplay
 from scst_jax.agents.off_policy import OffPolicy, OffPolicyState
-from scst_jax.envs.config import ConfigError, Count, unknown, validate
+from scst_jax.envs.config import ConfigError, Count, override, unknown, validate
 from scst_jax.envs.dmc import FingerTurnHard
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.plan import strengthen
@@ -38,7 +38,7 @@ class ControlStudy(Study):
     steps: Count = 100_000
     fork_steps: Count = 32_000
     episodes: Count = 50
-    """In each evaluation."""
+    """In each evaluation. A seed meets the same ones in every arm. In the paper, all seeds do."""
     groups: Count = 5
     """Fresh evaluations of each arm's best seed."""
     sac: SAC = SAC(FingerTurnHard())
@@ -71,7 +71,7 @@ class ControlStudy(Study):
             {"seeds": 2, "steps": 2_000, "fork_steps": 500, "episodes": 2, "groups": 2, "tdmpc2": _SMALL},
             "10 min: every arm, far too briefly to learn",
         ),
-        "paper": Preset({}, "an accelerator's work"),
+        "paper": Preset({}, "about a week: SAC takes 1.5 h, and TD-MPC2 needs 170 PFLOP"),
     }
     sample_sizes = ("seeds", "tasks", "learners", "arms")
     swept: ClassVar = {
@@ -90,7 +90,9 @@ class ControlStudy(Study):
             raise ConfigError(f"arms is {self.arms}, but needs {BASELINE!r} to compare the others with.")
         for task in self.tasks:
             for family in self.learners:
-                validate(self.protocol(family, task)[0])
+                parent, arms = self.protocol(family, task)
+                for changes in arms.values():
+                    validate(override(parent, changes))
 
     def protocol(self, family: str, task: str) -> tuple[OffPolicy, dict[str, dict[str, Any]]]:
         """A family's parent, and its arms."""

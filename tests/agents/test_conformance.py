@@ -12,6 +12,7 @@ from toys import assert_same_run, small_dreamer, small_ppo, small_sac, small_tdm
 
 import scst_jax as scst
 from scst_jax import agents, envs
+from scst_jax.agents.replaying import ReplayAgent
 from scst_jax.runner.plan import strengthen
 from scst_jax.studies.fiber_protocol import clusters
 
@@ -88,10 +89,12 @@ def test_a_seed_alone_equals_itself_among_a_hundred_and_compiles_nothing(learner
 
 
 def test_a_vmapped_update_is_close_to_a_lone_one(learner):
+    steps = learner.steps_per_update * (10 if isinstance(learner, ReplayAgent) else 1)  # Past any warm-up.
     with jax.default_matmul_precision("highest"):
         lone, together = (
-            scst.train(learner, 3, steps=learner.steps_per_update, block_size=size, progress=False)
+            scst.train(learner, 3, steps=steps, evaluations=1, block_size=size, progress=False)
             for size in (1, 3)
         )
+    assert all(values.notnull().all() for name, values in lone.metrics.items() if name.endswith("loss"))
     for name, values in lone.metrics.items():
         np.testing.assert_allclose(together.metrics[name], values, rtol=1e-4, atol=1e-5, err_msg=name)

@@ -208,8 +208,8 @@ def test_replay_holds_each_episodes_first_and_last_observations():
         (lambda: agents.DreamerV3(Screen(side=63)), "sides that 16 divides"),
         (lambda: agents.DreamerV3(Screen(), network="size12"), "Did you mean 'size12m'"),
         (lambda: agents.DreamerV3("two-step"), "needs discrete or bounded actions"),
-        (lambda: small_dreamer(interventions=[agents.PhaseReplay()]), "ProtectedFitting reweights"),
-        (lambda: small_ppo(interventions=[agents.ProtectedFitting()]), "applies to DreamerV3"),
+        (lambda: small_dreamer(Slide(), interventions=[agents.PhaseReplay()]), "ProtectedFitting reweights"),
+        (lambda: small_ppo(interventions=[agents.ProtectedFitting("place")]), "applies to DreamerV3"),
     ],
 )
 def test_bad_input_is_named(learner, message):

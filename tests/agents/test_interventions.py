@@ -63,8 +63,8 @@ def test_a_linear_layers_overlap_is_that_of_its_rows():
     rng = np.random.default_rng(0)
     weights, scales = rng.normal(size=(4, 6)) * [[1], [1], [1], [0]], np.array([1.0, 2, 0.5, 1])
     states = {"a": jnp.ones((3, 1)), "b": jnp.ones(3, bool), "c": jnp.asarray(rng.normal(size=(3, 3)))}
+    responses = local_responses(lambda x: jnp.hstack([x["a"], x["c"]]) @ weights, states, scales)
     with jax.default_matmul_precision("highest"):
-        responses = local_responses(lambda x: jnp.hstack([x["a"], x["c"]]) @ weights, states, scales)
         overlap, shortfall = response_overlap(responses * np.c_[[0.5, 1, 2, 1]], responses, 0.8)
     np.testing.assert_allclose(responses, [scales[:, None] * weights] * 3, atol=1e-4)
     rows = weights[:3] / np.linalg.norm(weights[:3], axis=1, keepdims=True)

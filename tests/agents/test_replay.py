@@ -1,7 +1,9 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiling import unoptimized
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
@@ -11,6 +13,7 @@ import scst_jax as scst
 from scst_jax import agents
 from scst_jax.agents.groups import balancing_weights
 from scst_jax.agents.interventions import Proposals, Schedule
+from scst_jax.agents.parameters import leaves_by_path
 from scst_jax.agents.replay import Replay
 from scst_jax.envs.batch import nbytes
 from scst_jax.envs.config import ConfigError
@@ -37,6 +40,18 @@ def test_sequences_are_uniform_among_those_still_stored(written):
     steps = range(max(0, written - CAPACITY), written - LENGTH + 1)
     assert starts.tolist() == [10 * step + env for step in steps for env in range(ENVS)]
     assert chisquare(counts).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("written", "capacity", "oldest"), [(5, 12, 0), (17, 12, 10), (17, 4, 15)])
+def test_a_resized_ring_keeps_the_latest_rows_and_offers_no_others(written, capacity, oldest):
+    steps = np.arange(max(0, written - CAPACITY), written)
+    replay = Replay(jnp.zeros((CAPACITY, 1), jnp.int32).at[steps % CAPACITY, 0].set(steps)).resized(
+        capacity, written
+    )
+    for step in (written, written + 1):
+        replay = replay.add(jnp.int32([step]), step)
+    drawn = replay.read(replay.draw(jax.random.key(0), 500, written + 2, 2), 2)
+    assert set(map(tuple, drawn.T.tolist())) == {(step, step + 1) for step in range(oldest, written + 1)}
 
 
 def test_a_sequence_stays_within_an_episode():
@@ -79,15 +94,57 @@ def test_phase_replay_draws_each_cell_as_often_as_appendix_q_says(counts):
     assert chisquare(drawn, expected).pvalue > 0.01
 
 
-def test_group_weights_reweight_ppos_per_sample_losses():
+def test_group_weights_reweight_per_sample_losses():
     batch = agents.Batch(None, None, jnp.float32([1, 2, 3, -1]), {}, None, None)
     balanced = agents.GroupWeights(lambda batch: batch.observation > 0, mixing=1.0)
     losses = balanced.losses({"value": batch.observation, "decay": jnp.float32(5)}, batch, ())
     assert (losses["value"].mean(), losses["decay"]) == pytest.approx(((2 - 1) / 2, 5))
     with pytest.raises(ConfigError, match=r"PhaseReplay does not apply to PPO.*GroupWeights"):
-        scst.train(small_ppo(interventions=[agents.PhaseReplay()]), steps=64)
+        scst.train(small_ppo(interventions=[agents.PhaseReplay("place")]), steps=64)
     with pytest.raises(ConfigError, match=r"gives float32\[32\]"):
         scst.train(small_ppo(interventions=[agents.GroupWeights("place")]), steps=64)
+
+
+@pytest.mark.slow
+def test_group_weights_change_what_ppo_learns():
+    balanced = agents.GroupWeights(lambda batch: batch.info["place"] > 2)
+    run = scst.train(
+        small_ppo(interventions=[balanced]), steps=64, sweep={"interventions.0.mixing": [0.0, 1.0]}
+    )
+    assert np.ptp(run.metrics["value_loss"].values) > 1e-3
+
+
+class Features(nn.Module):
+    @nn.compact
+    def __call__(self, observation):
+        return agents.RankProjector(2, name="projector")(nn.Dense(4, name="code")(observation["place"]))
+
+
+class Labelled(Slide):
+    def reset(self, key):
+        state, place = super().reset(key)
+        return state, {"place": place}
+
+    def step(self, key, state, action):
+        state, place, *rest = super().step(key, state, action)
+        return state, {"place": place}, *rest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "changes"), [(small_sac, {}), (small_tdmpc2, {"horizon": 3})])
+def test_a_users_features_can_be_frozen_in_a_resized_fork_and_recorded(make, changes):
+    with unoptimized():
+        parent = scst.train(make(Labelled(), features=Features()), steps=20, evaluations=1)
+        arm = changes | {"buffer_size": 64, "interventions": [agents.Freeze("code")]}
+        child = scst.fork(parent, {"arm": arm}, steps=5, evaluations=1).sel(arm="arm")
+        assert scst.rollout(child, 1, record="encoder")["encoder"].notnull().any()
+    before, after = (leaves_by_path(run.state.params) for run in (parent, child))
+    moved = {path for path in before if not np.array_equal(before[path], after[path])}
+    assert moved
+    assert any("basis" in path for path in before)
+    assert not any("code/" in path or "basis" in path for path in moved)
+    with pytest.raises(ConfigError, match="cannot change warmup_steps"):
+        scst.fork(parent, {"arm": {"warmup_steps": 50}}, steps=5)
 
 
 @pytest.mark.cpu

@@ -9,6 +9,7 @@ from toys import Slide, small_tdmpc2
 
 from scst_jax import agents, envs
 from scst_jax.agents.off_policy import Transition
+from scst_jax.agents.replaying import Model
 from scst_jax.agents.tdmpc2_model import Dropout, mish
 from scst_jax.agents.two_hot import TwoHot
 
@@ -226,3 +227,40 @@ def test_only_a_task_that_can_terminate_gets_that_head():
 
     for env, expected in ((Slide(), True), (Endless(), False)):
         assert ("termination" in jax.eval_shape(small_tdmpc2(env).init, jax.random.key(0)).params) == expected
+
+
+@pytest.mark.slow
+def test_the_first_updates_come_at_once_and_move_each_part_at_its_own_rate():
+    """Adam's first step moves every weight that has a gradient by its learning rate."""
+    learner = small_tdmpc2(warmup_steps=6)
+    update, first = jax.jit(learner.update), jax.jit(learner.init)(jax.random.key(0))
+    state, counts = first, []
+    for iteration in np.arange(8, dtype=np.int32):
+        state, metrics = update(state, iteration)
+        counts.append(int(metrics["reward_loss"].weight))
+    assert counts == [0] * 6 + [6, 1]
+
+    after, _ = jax.jit(lambda: learner.learn(first.model, learner.lesson(state, 7, 0), first.key))()
+
+    def largest(new, old):
+        return max(jax.tree.leaves(jax.tree.map(lambda a, b: float(abs(a - b).max()), new, old)))
+
+    moves = [largest(after.params[part], first.params[part]) for part in ("encoder", "dynamics", "critics")]
+    np.testing.assert_allclose(moves, [9e-5, 3e-4, 3e-4], rtol=2e-3)
+    assert largest(after.slow.critics, first.model.slow.critics) == pytest.approx(3e-6, rel=0.05)
+
+
+def test_a_decision_starts_from_the_shifted_plan_and_explores_only_when_sampling(case, monkeypatch):
+    learner, params, _, steps = case
+    monkeypatch.setattr(agents.MPPI, "search", lambda _, __, mean, *___: (mean, mean + 0.1, mean - 0.2))
+    previous, keys = (
+        np.float32([[[0.1, 0.2], [0.3, 0.4], [0.5, 0.6]]]),
+        jax.random.split(jax.random.key(0), 1),
+    )
+    (plan, calm), (_, noisy) = (
+        learner.choose(Model(params, (), {}), previous, steps.observation[0, :1], keys, mode)
+        for mode in ("mean", "sample")
+    )
+    np.testing.assert_allclose(plan[0], [[0.3, 0.4], [0.5, 0.6], [0, 0]])
+    np.testing.assert_allclose(calm[0], [0.1, 0.2], rtol=1e-6)
+    assert abs(noisy - calm).min() > 0
