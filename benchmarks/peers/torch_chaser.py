@@ -32,7 +32,7 @@ def linear(inputs: int, outputs: int, gain: float | None = 1.0) -> nn.Linear:
 class RNN(nn.Module):
     def __init__(self, width: int):
         super().__init__()
-        self.rnn = nn.RNN(200, width, nonlinearity="relu")
+        self.rnn: Any = nn.RNN(200, width, nonlinearity="relu")
         nn.init.kaiming_uniform_(self.rnn.weight_ih_l0)
         nn.init.orthogonal_(self.rnn.weight_hh_l0, 0.8)
         nn.init.zeros_(self.rnn.bias_ih_l0)

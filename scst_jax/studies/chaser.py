@@ -90,9 +90,9 @@ class ChaserStudy(Study):
                 "action_steps": 500,
                 "draws": 0,
             },
-            "",
+            "8 min",
         ),
-        "paper": Preset({}, ""),
+        "paper": Preset({}, "6 days"),
     }
     sample_sizes = ("seeds", "first_seed", "architectures", "animated_steps")
 

@@ -1,8 +1,8 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
 import pytest
-from toys import Memory
 
 import scst_jax as scst
 from scst_jax import agents
@@ -13,6 +13,16 @@ from scst_jax.envs.config import ConfigError, validate
 
 pytestmark = pytest.mark.unoptimized
 SLOW = pytest.mark.slow
+
+
+class Memory(nn.Module):
+    def initial_carry(self):
+        return np.zeros(8, np.float32)
+
+    @nn.compact
+    def __call__(self, carry, observation):
+        carry, hidden = nn.GRUCell(8)(carry, observation.dense())
+        return carry, nn.Dense(4)(hidden), nn.Dense(1)(hidden)
 
 
 def small(architecture, recipe="report", **changes):
