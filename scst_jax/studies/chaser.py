@@ -89,6 +89,7 @@ class ChaserStudy(Study):
                 "action_episodes": 25,
                 "action_steps": 500,
                 "draws": 0,
+                "removed_dimensions": 2,  # Ten of 32 hold more variance than any control could match.
             },
             "8 min",
         ),

@@ -42,7 +42,7 @@ def summary(values: xr.DataArray) -> str:
     known = values.values[np.isfinite(values.values)]
     if not known.size:
         return ""
-    spread = f" ± {known.std(ddof=1):.2g}" if known.size > 1 else ""
+    spread = f" ± {known.std(ddof=1).round(12):.2g}" if known.size > 1 else ""
     return f"{known.mean():.3g}{spread}" + f" (n={known.size})" * (known.size < values.size)
 
 
@@ -145,7 +145,10 @@ def tables(results: xr.Dataset, episodes: int) -> Iterator[Table]:
     if results["dimensions"].notnull().any():
         variants |= {"dimensions_report": "dimensions, raw, by rank", "dimensions": "dimensions, step-down"}
     shared = [Row(label, measure, task) for task in TASKS for measure, label in variants.items()]
-    note = "Top correlations. All but the raw ones are without time-locked means."
+    note = (
+        "Top correlations. All but the raw ones are without time-locked means. Keeping only the steps out of "
+        "sight ties the agents' places together, so compare those rows with the yoked column, not with zero."
+    )
     yield _controlled(results, "3. Shared dimensions (C3)", shared, note)
     yield _by_vision(results)
     yield _geometry(results)
