@@ -66,7 +66,7 @@ class PairPPO(PPO):
         state = state._replace(iteration=jnp.full(len(ROLES), iteration, jnp.int32))
         trajectories = self.collect_together(state, iteration)
         # One agent after the other, so that each has the cache to itself, and `learn` compiles once.
-        state, learned = jax.lax.map(lambda own: self.learn(*own, iteration), (state, trajectories))
+        state, learned = jax.lax.map(lambda own: self.learn(own[0], own[1], iteration), (state, trajectories))
         both: dict[str, Any] = {**learned, "train_return": trajectories.reward.sum(1).mean(-1)}
         metrics = {f"{role}_{name}": x[seat] for name, x in both.items() for seat, role in enumerate(ROLES)}
         return state, metrics | self._logged(trajectories)

@@ -130,7 +130,7 @@ class SequencePolicy(Policy):
         """The same policy at the width whose count of parameters is nearest to this one."""
         require("parameters", parameters, Count)
 
-        def resized(steps: int) -> Self:
+        def resized(steps: int) -> Any:
             return self.replace(width=steps * self.width_step)
 
         # Each architecture has a square matrix, which bounds the width.

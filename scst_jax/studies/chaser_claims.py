@@ -61,12 +61,17 @@ CONTRASTS = {
         "untrained",
         "Held-out sharing minus that of untrained networks",
     ),
+    "every-episode-beyond-untrained": (
+        "sharing_every_episode",
+        "untrained",
+        "The same, with degenerate episodes kept",
+    ),
     "beyond-yoked": (
         "sharing_held_out",
         "yoked",
-        "The same, with the untrained networks given the same inputs",
+        "Held-out sharing minus that of untrained networks with the same inputs",
     ),
-    "unseen-beyond-yoked": ("sharing_unseen", "yoked", "The same again, on steps out of sight"),
+    "unseen-beyond-yoked": ("sharing_unseen", "yoked", "The same, on steps out of sight"),
     "needs-memory": ("sharing_held_out", "no memory", "Held-out sharing minus that with no memory"),
 }
 """Of trained social pairs against a control, within seeds. Each agrees if it is above zero."""

@@ -60,11 +60,11 @@ def figures(results: xr.Dataset) -> Iterator[Picture]:
 
     figure, (axes,) = _panels([*found])
     for ax, own in zip(axes, found.values(), strict=True):
-        for networks, color in zip(CONTROLS, plots.COLORS, strict=False):
+        for networks, color, marker in zip(CONTROLS, plots.COLORS, "os^D", strict=False):
             vision, sharing = (
                 cell(own, measure, networks=networks) for measure in ("vision", "sharing_report")
             )
-            ax.scatter(vision, sharing, s=18, color=color, label=networks)
+            ax.scatter(vision, sharing, marker=marker, facecolors="none", edgecolors=color, label=networks)
         ax.axvline(LOW_VISION, color="gray", linestyle=":")
         ax.set(xlabel="vision in self-play", xlim=(0, 1), ylim=(0, 1.02))
     axes[0].set_ylabel("residual top correlation")

@@ -84,6 +84,7 @@ def _answers(results: xr.Dataset) -> Table:
     columns = ["architecture", "width; parameters", "social chasers collide more (ratio)"]
     columns += [
         "sharing exceeds untrained",
+        "with degenerate episodes kept",
         "exceeds yoked",
         "exceeds yoked, out of sight",
         "exceeds no memory",
