@@ -100,7 +100,7 @@ def _geometry(cka: xr.DataArray) -> Picture:
     for ax, variant in zip(axes, variants, strict=True):
         matrix = cka.sel(variant=variant).mean("seed").values
         ax.imshow(matrix, vmin=0, vmax=1, cmap="Blues")
-        for (row, column), value in np.ndenumerate(matrix):
+        for (row, column), value in np.ma.ndenumerate(np.ma.masked_invalid(matrix)):
             ax.text(
                 column,
                 row,
