@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Corridor, Slide, small_dreamer, small_ppo
+from toys import Corridor, Slide, assert_identical, small_dreamer, small_ppo
 
 import scst_jax as scst
 from scst_jax import agents, envs
@@ -215,3 +215,14 @@ def test_replay_holds_each_episodes_first_and_last_observations():
 def test_bad_input_is_named(learner, message):
     with pytest.raises(ConfigError, match=message):
         scst.train(learner(), steps=10)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_protection_with_no_mixing_equals_uniform_fitting_bit_for_bit():
+    options = {"steps": 30, "evaluations": 1, "progress": False}
+    uniform = scst.train(small_dreamer(Slide()), **options).sel(seed=0).state
+    protected = small_dreamer(Slide(), interventions=[agents.ProtectedFitting("phase")])
+    swept = scst.train(protected, sweep={"interventions.0.mixing": [0.0, 0.25]}, **options).sel(seed=0).state
+    assert_identical(jax.tree.map(lambda x: x[0], swept.model), uniform.model)
+    assert not jax.tree.all(jax.tree.map(lambda x: np.array_equal(*x), swept.params))

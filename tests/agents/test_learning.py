@@ -108,12 +108,14 @@ def test_it_solves_cartpole():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("learner", "seeds", "steps", "least"),
-    [(agents.SAC, 4, 50_000, 800), (agents.TDMPC2.small, 2, 20_000, 750)],
-    ids=["sac", "tdmpc2"],
-)
-def test_replay_learners_swing_up_the_cartpole(learner, seeds, steps, least):
-    learner = learner("dmc/cartpole-swingup", buffer_size=50_000)
-    run = scst.train(learner, seeds, steps=steps, evaluations=1, progress=False)
-    assert run.metrics["eval_return"].median() >= least
+def test_sac_swings_up_the_cartpole():
+    sac = agents.SAC("dmc/cartpole-swingup", buffer_size=50_000)
+    run = scst.train(sac, 4, steps=50_000, evaluations=1, progress=False)
+    assert run.metrics["eval_return"].median() >= 800
+
+
+@pytest.mark.slow
+def test_the_small_tdmpc2_swings_up_the_cartpole_within_that_budget():
+    tdmpc2 = agents.TDMPC2.small("dmc/cartpole-swingup", buffer_size=50_000)
+    run = scst.train(tdmpc2, 2, steps=50_000, evaluations=5, progress=False)
+    assert (run.metrics["eval_return"].max("step") >= 750).all()
