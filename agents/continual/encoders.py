@@ -153,6 +153,14 @@ class BertEncoder(Encoder):
             )
         if (wrong := inputs[(inputs < PAD) | (inputs >= vocabulary)]).size:
             raise ConfigError(f"The inputs hold the token {wrong[0]}, but the vocabulary has {vocabulary}.")
+        if (
+            inputs.shape[1] > 3
+            and (padded := np.isin(inputs[:, -1], (0, 1)) & (inputs[:, -1] == inputs[:, -2])).mean() > 0.5
+        ):
+            raise ConfigError(
+                f"Most rows end in a run of the token {inputs[padded, -1][0]}, as a tokenizer pads them. "
+                f"Pad with {PAD} instead, as `Pretrained.tokenize` does."
+            )
         padding = inputs == PAD
         if padding[:, 0].any() or (padding[:, :-1] > padding[:, 1:]).any():
             raise ConfigError(

@@ -234,7 +234,7 @@ class Continual(Learner):
             # `until` may differ within a vmapped block, so it must not be part of the branch's condition.
             return jax.tree.map(lambda x, y: jnp.where(step < fiber.until, x, y), new, state.unwritten)
 
-        due = (step >= steps.start) & ((step - steps.start) % steps.step == 0)
+        due = (step >= steps.start) & (step < steps.stop) & ((step - steps.start) % steps.step == 0)
         head, writes = jax.lax.cond(due, consult, lambda: state.unwritten)
         return state._replace(params=state.params | {"head": head}, writes=writes)
 

@@ -53,7 +53,7 @@ def four_cells(
 
     Returns:
         `by_label`'s variables over (anchor, seed, horizon, write, continuation, label); and over (anchor,
-        seed) the `step`, the probe's numbers, and whether the parent `failed` before it could be activated.
+        seed) the `step`, the probe's numbers, and whether the parent or one of its cells `failed`.
         Without a step everything is NaN: nonactivation is never a contrast of zero.
     """
     learner = trajectory.learner
@@ -83,6 +83,8 @@ def four_cells(
     found = _blank(learner, horizons).broadcast_like(steps)
     for part in parts:
         found = found.combine_first(part).reindex_like(found)
+    diverged = steps.notnull() & ~np.isfinite(found["loss"]).all(list(_coords(learner, horizons)))
+    failed = failed.where(~diverged, 1)
     return found.assign(step=steps, failed=failed).transpose("anchor", "seed", *_coords(learner, horizons))
 
 

@@ -10,7 +10,7 @@ from scst_jax.envs.config import ConfigError, Count, NonNegative, validate
 
 from .base import Study
 
-TOY = "toy"
+TOY, CLASSES = "toy", 50
 SMOKE: dict[str, Any] = {
     "seeds": 1,
     "backbone": TOY,
@@ -33,7 +33,8 @@ class FiberStudy(Study):
     """CLINC150's data_full.json, which is otherwise downloaded, or your own .csv or .jsonl."""
     backbone: str = "google-bert/bert-base-cased"
     """A name on the hub, or a folder. "toy" fits a head alone to Gaussian clusters, and reads no data."""
-    classes: Count | None = 50
+    classes: Count | None = None
+    """The default is 50 of CLINC150's, or all of your own."""
     classes_per_task: Count = 10
     length: Count = 32
     """In tokens."""
@@ -65,8 +66,9 @@ class FiberStudy(Study):
 
     def _data(self, backbone: str) -> tuple[Tasks, Encoder]:
         if backbone == TOY:
-            return clusters(self.classes or 50, self.classes_per_task, 8), Encoder()
-        sizes: dict[str, Any] = {"classes": self.classes, "classes_per_task": self.classes_per_task}
+            return clusters(self.classes or CLASSES, self.classes_per_task, 8), Encoder()
+        classes = self.classes or (CLASSES if texts.is_clinc(self.data) else None)
+        sizes: dict[str, Any] = {"classes": classes, "classes_per_task": self.classes_per_task}
         return texts.prepare(texts.read(self.data), backbone, length=self.length, **sizes)
 
 
