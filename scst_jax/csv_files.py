@@ -1,9 +1,9 @@
 """Tables as people and spreadsheets save them. Errors name the line, and callers add the file."""
 
+import codecs
 import csv
 import io
 import itertools
-import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,10 @@ from scst_jax.envs.config import ConfigError
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # rows: titles and notes may come first
 _END = "\uffff"  # not a character
+_MARKS = {  # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -35,22 +39,34 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise ConfigError(f"the file is larger than the limit of {most_bytes // 2**20} MB.")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ConfigError('this is a workbook or an archive. Save the sheet as "CSV UTF-8".')
-    encoding: str = json.detect_encoding(content)  # UTF-8, 16 or 32, with or without a mark
-    # Excel's plain "CSV" on Windows has no mark. If any of it reads as UTF-8, it is damaged UTF-8 instead.
-    if encoding == "utf-8" and content.decode(errors="ignore").isascii():
-        encoding = "cp1252"
+    # Nothing is guessed: a wrong code page would decode without an error, into the wrong letters.
+    encoding = next((name for name, marks in _MARKS.items() if content.startswith(marks)), "utf-8-sig")
     try:
-        return content.decode(encoding)
+        text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f'line {line} is not UTF-8 text. Save the file as "CSV UTF-8".') from None
+        raise _not_text(error.object[: error.start].decode(encoding, "replace")) from None
+    if "\0" in text:  # UTF-16 without its mark can be valid UTF-8.
+        raise _not_text(text.partition("\0")[0])
+    return text
+
+
+def _not_text(before: str) -> ConfigError:
+    line = len(re.findall(r"\r\n?|\n", before)) + 1
+    return ConfigError(
+        f'line {line} is not UTF-8 text. Save the file as "CSV UTF-8", or as UTF-8 in an editor.'
+    )
+
+
+def _require_closed(lines: Sequence[str], delimiter: str) -> None:
+    """Raise `csv.Error` unless each quoted cell ends at its closing quotation mark, or at spaces after it."""
+    trimmed = (re.sub(rf'" +(?=[{delimiter}\r\n])', '"', line) for line in lines)
+    list(csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True))
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    # A quotation mark left open would swallow the rows below it unseen, and this last line with them.
-    reader = csv.reader(
-        io.StringIO(f"{text}\n{_END}", newline=""), delimiter=delimiter, skipinitialspace=True
-    )
+    # A quotation mark left open would swallow rows unseen: up to the next mark, or this last line.
+    lines, again = itertools.tee(io.StringIO(f"{text}\n{_END}", newline=""))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -58,6 +74,8 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
                 return
             if cells and cells[-1].endswith(_END):
                 raise csv.Error("it never ends")
+            if len(source := list(itertools.islice(again, reader.line_num + 1 - line))) > 1:
+                _require_closed(source, delimiter)
             if any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1
@@ -69,12 +87,21 @@ def _heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell).casefold()
 
 
+def _until_error(rows: Iterator[Row], errors: list[ConfigError]) -> Iterator[Row]:
+    """A sound file may fail to parse with a delimiter that is not its own."""
+    try:
+        yield from rows
+    except ConfigError as error:
+        errors.append(error)
+
+
 def _find_header(text: str, columns: Sequence[str]) -> tuple[list[str], Iterator[Row]]:
     """The header's cells and the rows below it. The delimiter is the one that reveals the columns."""
     nearest: list[str] = []
+    errors: list[ConfigError] = []
     for delimiter in _DELIMITERS:
         rows = _rows(text, delimiter)
-        for line, cells in itertools.islice(rows, _HEADER_WITHIN):
+        for line, cells in _until_error(itertools.islice(rows, _HEADER_WITHIN), errors):
             headings = [_heading(cell) for cell in cells]
             found = [name for name in columns if _heading(name) in headings]
             if len(found) == len(columns):
@@ -83,6 +110,8 @@ def _find_header(text: str, columns: Sequence[str]) -> tuple[list[str], Iterator
                         raise ConfigError(f"line {line} has two columns called {name}.")
                 return headings, rows
             nearest = max(nearest, found, key=len)
+    if errors and not nearest:
+        raise errors[0]
     missing = ", ".join(name for name in columns if name not in nearest)
     problem = f"the header lacks {missing}" if nearest else "no header was found"
     raise ConfigError(f"{problem}. One row must name the columns {', '.join(columns)}.")

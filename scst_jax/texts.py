@@ -69,7 +69,8 @@ def is_clinc(path: PathLike | None) -> bool:
 def read(path: PathLike | None = None, text: str = "text", label: str = "label") -> list[Text]:
     """CSV or JSON Lines with a text, a label and optionally a `split`. No path, or a .json, means CLINC150.
 
-    Without splits, a fifth of each class is held out for validation and a fifth for the test.
+    Without splits, a fifth of each class is held out for validation and a fifth for the test. With splits
+    but no validation, a fifth of each class's training texts is held out for it.
     """
     if path is None or is_clinc(path):
         return clinc150(path)
@@ -117,25 +118,33 @@ def _assemble(rows: Iterable[Row]) -> list[Text]:
         )
     if not texts:
         raise ConfigError("there are no examples.")
-    return texts if texts[0].split else _hold_out(texts)
+    if not texts[0].split:
+        return _hold_out(texts, "", ("test", "validation"))
+    if all(each.split != "validation" for each in texts):
+        return _hold_out(texts, "train", ("validation",))
+    return texts
 
 
-def _hold_out(texts: list[Text]) -> list[Text]:
-    """By a hash of the text, so that the file's order does not matter and copies share a split."""
+def _hold_out(texts: list[Text], source: str, held: Sequence[str]) -> list[Text]:
+    """Of each class in `source`, a fifth goes to each split in `held` and the rest to training.
+
+    By a hash of the text, so that the file's order does not matter and copies share a split.
+    """
     distinct = collections.defaultdict(set)
     for each in texts:
-        distinct[each.label].add(each.text)
+        if each.split == source:
+            distinct[each.label].add(each.text)
     splits = {}
     for label, found in distinct.items():
-        if len(found) < len(SPLITS):
+        if len(found) <= len(held):
             raise ConfigError(
-                f"the class {label!r} has too few examples: {len(found)} different ones, where training, "
-                "validation and the test need one each."
+                f"the class {label!r} has too few examples: {len(found)} different ones to share between "
+                f"{', '.join(held)} and training, which need one each."
             )
-        held = max(1, len(found) // 5)
+        fifth = max(1, len(found) // 5)
         for rank, text in enumerate(sorted(found, key=_digest)):
-            splits[label, text] = "test" if rank < held else "validation" if rank < 2 * held else "train"
-    return [each._replace(split=splits[each.label, each.text]) for each in texts]
+            splits[Text(text, label, source)] = held[rank // fifth] if rank < len(held) * fifth else "train"
+    return [each._replace(split=splits.get(each, each.split)) for each in texts]
 
 
 def _digest(text: str) -> bytes:

@@ -26,7 +26,6 @@ def each_row(change):
 SAME_TASK = {
     "clean": CLEAN,
     "CSV UTF-8 from Excel": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "plain CSV from Excel": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "Unicode text from Excel": CLEAN.replace(",", "\t").encode("utf-16"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
@@ -95,6 +94,7 @@ UNREADABLE = {
     "two columns called action": CLEAN.replace("probability", "probability,Action"),
     "no rows below the header": HEADER,
     'line 6 is not UTF-8 text. Save the file as "CSV UTF-8"': CLEAN.encode() + b"go,cl\xe9,x,0.1",
+    "line 2 is not UTF-8 text": CLEAN.encode("cp1252"),
     "workbook": b"PK\x03\x04\x14\x00",
     "line 6 is not CSV": CLEAN + '"go' + ",a,b,0.1\n" * 20_000,
 }

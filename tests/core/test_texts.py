@@ -28,7 +28,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8-sig", ","), ("cp1252", ";"), ("utf-16", "\t")])
+@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8-sig", ","), ("utf-32", ";"), ("utf-16", "\t")])
 def test_a_csv_as_a_spreadsheet_saves_it(read, encoding, delimiter):
     lines = [
         "My intents|||",
@@ -40,6 +40,32 @@ def test_a_csv_as_a_spreadsheet_saves_it(read, encoding, delimiter):
         "|||",
     ]
     assert read("\r\n".join(lines).replace("|", delimiter).encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1251", 2), ("mac_cyrillic", 2), ("utf-16-le", 1)])
+def test_an_unmarked_encoding_is_refused_and_not_guessed(read, encoding, line):
+    with pytest.raises(ConfigError, match=f'line {line} is not UTF-8 text. Save the file as "CSV UTF-8"'):
+        read("text,label,split\rпогода,x,dev\r".encode(encoding))  # noqa: RUF001
+
+
+@pytest.mark.parametrize("delimiter", "\t;|")
+def test_a_file_need_not_parse_with_another_delimiter(read, delimiter):
+    content = 'label/text/split\nx/"Dear Sir,"/dev\ny/bye/dev\n'.replace("/", delimiter)
+    assert [each.text for each in read(content)] == ["Dear Sir,", "bye"]
+    with pytest.raises(ConfigError, match="the header lacks text"):
+        read(content.replace("text", "query"))
+
+
+def test_spaces_may_follow_a_closing_quotation_mark(read):
+    content = 'text,label,split\n"a" ,x,dev\n"b ""c"" ,\nd"  , "x" ,"dev" \ne,x,dev'
+    assert [each.text for each in read(content)] == ["a", 'b "c" , d', "e"]
+
+
+def test_without_validation_a_fifth_of_the_training_texts_is_held_out(read):
+    lines = [f"text {index},{y},{split}" for y in "ab" for split in ("train", "test") for index in range(10)]
+    found = read("\n".join(["text,label,split", *lines]))
+    for label in "ab":
+        assert [sum(each[1:] == (label, split) for each in found) for split in texts.SPLITS] == [8, 2, 10]
 
 
 def test_json_lines_with_other_field_names(read):
@@ -65,6 +91,10 @@ def test_without_splits_a_fifth_is_held_out_twice_whatever_the_order(read):
         ("a.csv", "text,label\nwell, hello,x", "line 2 has 3 cells"),
         ("a.csv", "text,label\na,\n", "line 2 has no label"),
         ("a.csv", 'label,text\nx,"open\nx,b\nx,c', "line 2 .* quotation mark"),
+        ("a.csv", 'text,label\n"great,x\nfine,x\n"bad",y', "line 2 .* quotation mark"),
+        ("a.csv", 'text\tlabel\n"great\tx\nthe 5" screen\ty', "line 2 .* quotation mark"),
+        ("a.csv", '"Title\ntext,label\na,x', "line 1 .* quotation mark"),
+        ("a.csv", "text,label,split\na,x,train\nb,x,test", "class 'x' has too few examples: 1"),
         ("a.csv", "text,label\na,Key\nb,key", "line 3: is the label 'key' the same as 'Key'"),
         ("a.csv", "text,label,split\na,x,holdout", "line 2 has the split 'holdout'"),
         ("a.csv", "text,label\n", "no examples"),
