@@ -8,7 +8,7 @@ from jaxtyping import Float, PRNGKeyArray
 from scst_jax.envs.config import ConfigError, Count, Natural, Range, require
 
 from . import resampling
-from .recordings import Usage, read, rows
+from .recordings import Usage, padded, read, rows, unpadded
 from .residuals import ROUNDING, varying_residuals
 
 Method = Literal["held-out", "report", "paper"]
@@ -25,18 +25,19 @@ class PartnerRepresentation(NamedTuple):
     usage: Usage
 
 
-def neural_action_space(activity: Any, action_weights: Any) -> Float[np.ndarray, "*steps units"]:
+def neural_action_space(activity: Any, action_weights: Any) -> Any:
     """W W' h: the logits without their bias, mapped back to the units. W is (units, actions).
 
-    It is no orthogonal projection: a direction counts by how strongly it drives the actions.
+    It is no orthogonal projection: a direction counts by how strongly it drives the actions. The result is
+    laid out as the activity is, so episodes of unequal lengths give a list.
     """
-    activity, weights = np.asarray(activity), np.asarray(action_weights)
+    (activity, lengths), weights = padded("activity", activity), np.asarray(action_weights)
     if weights.ndim != 2 or activity.shape[-1:] != weights.shape[:1]:
         raise ConfigError(
             f"action_weights has shape {weights.shape}, but must be (units, actions) for activity of shape "
             f"{activity.shape}."
         )
-    return activity @ weights @ weights.T
+    return unpadded(activity @ weights @ weights.T, lengths)
 
 
 def partner_representation(

@@ -115,7 +115,7 @@ def _aligned(arrays: Mapping[str, Any]) -> tuple[dict[str, Activity], np.ndarray
     """The arrays with three axes, the episodes' lengths, and whether there was no episode axis."""
     values, lengths, layouts = {}, {}, {}
     for name, given in arrays.items():
-        array, ragged = _padded(name, given)
+        array, ragged = padded(name, given)
         array = _numbers(name, array)
         if array.ndim not in (2, 3) or not array.size:
             raise ConfigError(
@@ -139,22 +139,27 @@ def _aligned(arrays: Mapping[str, Any]) -> tuple[dict[str, Activity], np.ndarray
     return values, lengths[first], len(layouts[first]) == 2
 
 
-def _padded(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def padded(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """An array. Episodes of unequal lengths are padded at their ends, and come with those lengths."""
     if np.ma.isMaskedArray(given):
         return _numbers(name, given).filled(np.nan), None  # type: ignore[attr-defined]
     if not isinstance(given, list | tuple):
         return np.asarray(given), None
-    episodes = [_padded(name, each)[0] for each in given]
+    episodes = [padded(name, each)[0] for each in given]
     if len({each.shape for each in episodes}) <= 1:
         return np.asarray(episodes), None
     if len({(each.ndim, each.shape[1:]) for each in episodes}) > 1:
         raise ConfigError(f"The episodes of {name} may differ in length only, not in their other axes.")
     lengths = np.array([len(each) for each in episodes])
     steps = np.concatenate(episodes)
-    padded = np.zeros((len(episodes), lengths.max(), *steps.shape[1:]), steps.dtype)
-    padded[np.arange(lengths.max()) < lengths[:, None]] = steps
-    return padded, lengths
+    whole = np.zeros((len(episodes), lengths.max(), *steps.shape[1:]), steps.dtype)
+    whole[np.arange(lengths.max()) < lengths[:, None]] = steps
+    return whole, lengths
+
+
+def unpadded(values: np.ndarray, lengths: np.ndarray | None) -> Any:
+    """The inverse of `padded`: a list of episodes if they came with lengths."""
+    return values if lengths is None else [each[:n] for each, n in zip(values, lengths, strict=True)]
 
 
 def _numbers(name: str, array: np.ndarray) -> np.ndarray:
@@ -167,7 +172,7 @@ def _per_step(
     name: str, given: Any, lengths: np.ndarray, continuous: bool, columns: bool = False
 ) -> np.ndarray:
     """Values for each episode or step, as (episodes, time), and then any columns."""
-    original, ragged = _padded(name, given)
+    original, ragged = padded(name, given)
     array, shape = original, (len(lengths), int(lengths.max()))
     if ragged is not None and not np.array_equal(ragged, lengths):
         raise ConfigError(f"The episodes of {name} must be as long as those of the activity.")

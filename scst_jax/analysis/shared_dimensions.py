@@ -20,6 +20,8 @@ Test = Literal["step-down", "report", "paper"]
 MOST_NULL_ENTRIES = 2**28
 DRIFT = 0.5
 """The correlation with elapsed time above which a score is said to drift."""
+FEW_STEPS = 50
+"""With fewer held-out steps, even independent noise often correlates by 0.3."""
 
 
 class SharedDimensions(NamedTuple):
@@ -84,7 +86,7 @@ def plsc(
     Args:
         remove_time_locked: Subtract the mean over episodes at each step, if there are several episodes.
         held_out: Score the correlations on episodes, or blocks of time, that the loadings were not fitted
-            on. This needs 4 episodes.
+            on. This needs 4 episodes, and warns if few steps remain.
         null: "episodes" permutes y's episodes, "signs" flips their signs, "shift" turns all of y in a circle
             and "episode-shifts" turns each episode. The default is "signs" if steps are masked or lengths
             differ, and otherwise "episodes", or "shift" for one recording.
@@ -181,14 +183,21 @@ def _held_out(
 ) -> Values:
     """Each dimension's correlation, pooled over the test folds."""
     numbers = resampling.fold_numbers(data, folds, fewest=2)
-    sums = np.zeros((3, min(x.shape[2], y.shape[2])))
+    sums, free = np.zeros((3, min(x.shape[2], y.shape[2]))), 0
     for train, test in resampling.splits(numbers, guarded=len(x) == 1):
         left, _, right = scipy.linalg.svd(_product_within(x, y, total, data, train, time_locked), False)
         a, b = map(_project, own_residuals((x, y), data.covariates, test, time_locked), (left, right.T))
         sums += [np.einsum("etd,etd->d", a, b), squares(a), squares(b)]
+        free += test.sum() - (test.any(axis=0).sum() if time_locked else 1)  # Each mean uses up a step.
     if not sums[1:, 0].all():  # As when no two episodes of a fold have a step in common.
         warnings.warn("No held-out fold varies once its means are removed. Try fewer folds.", stacklevel=3)
         return np.full(sums.shape[1], np.nan)
+    if free < FEW_STEPS:
+        warnings.warn(
+            f"Few held-out steps remain once each fold's means are removed: {free}. The held-out "
+            "correlations may be far from zero by chance. Add data, or try fewer folds.",
+            stacklevel=3,
+        )
     return significance.correlation(sums[0], sums[1] * sums[2])
 
 

@@ -49,6 +49,7 @@ def shared_subspace(
     dims: int = 10,
     side: Side = "x",
     mask: Any = None,
+    drop_missing: bool = False,
     method: Method = "matched",
 ) -> Subspace:
     """The leading `dims` of a `plsc` result, for the `activity` that was its x or its y.
@@ -64,15 +65,18 @@ def shared_subspace(
     )
     if dims > loadings.shape[1]:
         raise ConfigError(f"dims is {dims}, but there are only {loadings.shape[1]} dimensions.")
-    data = _read(activity, mask, len(loadings))
+    data = _read(activity, mask, drop_missing, len(loadings))
     if method == "report":
         return Subspace(loadings[:, :dims], np.zeros_like(scale), np.ones_like(scale))
     return Subspace(loadings[:, :dims], _steps(data).mean(axis=0), scale)
 
 
-def variance_removed(activity: Any, subspace: Subspace, *, mask: Any = None) -> float:
+def variance_removed(
+    activity: Any, subspace: Subspace, *, mask: Any = None, drop_missing: bool = False
+) -> float:
     """The share of the activity's variance, in the subspace's coordinates, that lies within it."""
-    covariance = _covariance(_steps(_read(activity, mask, len(subspace.basis))) / subspace.scale)
+    data = _read(activity, mask, drop_missing, len(subspace.basis))
+    covariance = _covariance(_steps(data) / subspace.scale)
     return float(_shares(covariance, subspace.basis).sum())
 
 
@@ -83,6 +87,7 @@ def control_subspace(
     key: PRNGKeyArray,
     dims: int | None = None,
     mask: Any = None,
+    drop_missing: bool = False,
     method: Method = "matched",
 ) -> Subspace:
     """Directions to remove in place of `shared`, as a control.
@@ -94,7 +99,7 @@ def control_subspace(
     """
     require("dims", dims, Count | None)
     require("method", method, Method)
-    rng, data = resampling.generator(key), _read(activity, mask, len(shared.basis))
+    rng, data = resampling.generator(key), _read(activity, mask, drop_missing, len(shared.basis))
     centered, varying = varying_residuals(data, "activity", data.covariates, time_locked=False)
     values = rows(centered, data.mask).astype(np.float64)
     if method == "report":
@@ -128,8 +133,8 @@ def _matching_count(covariance: np.ndarray, axes: np.ndarray, target_basis: np.n
     return best + 1
 
 
-def _read(activity: Any, mask: Any, units: int) -> Recordings:
-    data = read({"activity": activity}, mask)
+def _read(activity: Any, mask: Any, drop_missing: bool, units: int) -> Recordings:
+    data = read({"activity": activity}, mask, None, drop_missing)
     if (given := data.arrays["activity"].shape[2]) != units:
         raise ConfigError(f"activity has {given} units, but the subspace was found in {units}.")
     return data

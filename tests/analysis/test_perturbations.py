@@ -35,6 +35,17 @@ def test_an_agent_that_its_partner_blocks_is_not_stuck():
         analysis.stuck_steps(positions, [[False] * 4])
 
 
+def test_episodes_of_unequal_lengths_are_each_treated_by_their_own():
+    positions, blocked = [[[0], [0], [0]], [[0], [0], [0], [1], [2]]], [[False] * 2, [False] * 4]
+    stuck = analysis.stuck_steps(positions, blocked)
+    assert [each.tolist() for each in stuck] == [[True, True], [True, True, False, False]]
+    assert analysis.degenerate_episodes(stuck, fraction=0.6).tolist() == [True, False]
+    with pytest.raises(ConfigError, match="one step longer"):
+        analysis.stuck_steps(positions, [[False] * 4] * 2)
+    response = analysis.neural_action_space([np.ones((1, 2)), np.ones((2, 2))], [[2.0], [0.0]])
+    assert [each.tolist() for each in response] == [[[4, 0]], [[4, 0], [4, 0]]]
+
+
 def test_the_action_space_weighs_directions_by_their_drive():
     weights = np.array([[2.0, 0], [0, 1], [0, 0]])
     assert analysis.neural_action_space(np.ones((1, 3)), weights).tolist() == [[4, 1, 0]]
@@ -94,6 +105,18 @@ def test_the_control_avoids_the_shared_dimensions_and_matches_their_variance(wid
         analysis.variance_removed(x, shared), abs=0.01
     )
     assert not control.basis[0].any()
+
+
+def test_subspaces_drop_missing_steps_as_a_mask_would(wide, key):
+    x, found = wide
+    holed, mask = x.copy(), np.ones(x.shape[:2], bool)
+    holed[..., 0], holed[2, 5, 7], mask[2, 5] = np.nan, np.nan, False
+    shares = []
+    for activity, options in ((holed, {"drop_missing": True}), (x, {"mask": mask})):
+        shared = analysis.shared_subspace(activity, found, dims=2, **options)
+        control = analysis.control_subspace(activity, shared, key=key, **options)
+        shares.append([analysis.variance_removed(activity, each, **options) for each in (shared, control)])
+    np.testing.assert_allclose(*shares)
 
 
 def test_a_control_that_cannot_match_says_so(pair, key):

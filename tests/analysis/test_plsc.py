@@ -149,3 +149,9 @@ def test_accepting_dimensions_together_counts_as_testing_them_in_turn(rng):
 def test_what_cannot_be_tested_is_refused(pair, key, episodes, options, message):
     with pytest.raises(ConfigError, match=message):
         analysis.plsc(pair[0][:episodes], pair[1][:episodes], **{"key": key} | options)
+
+
+def test_few_held_out_steps_are_warned_of(rng, key):
+    x, y = rng.standard_normal((2, 4, 3, 5))  # Two folds of 2 x 3 steps, less 3 means each.
+    with pytest.warns(UserWarning, match="Few held-out steps .*: 6"):
+        analysis.plsc(x, y, key=key, draws=0)
