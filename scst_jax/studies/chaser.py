@@ -10,6 +10,7 @@ import xarray as xr
 
 from scst_jax.agents import PairPPO, SequencePolicy, chaser_ppo
 from scst_jax.agents.chaser import ARCHITECTURES, Recipe
+from scst_jax.analysis import Usage
 from scst_jax.envs import Chaser
 from scst_jax.envs.config import ConfigError, Count, Natural, NonNegative, Range, validate
 from scst_jax.reports import Picture, Table
@@ -19,7 +20,7 @@ from . import chaser_claims, chaser_figures, chaser_tables
 from . import chaser_measures as measures
 from .base import Preset, Study, Workspace
 from .chaser_geometry import PROBE_SEEDS, Probe, similarities
-from .chaser_measures import NAMES, NETWORKS, TASKS
+from .chaser_measures import ANALYSES, COUNTS, NAMES, NETWORKS, TASKS
 from .chaser_recordings import Players, Recording, record, replay
 from .claims import Claim
 
@@ -49,6 +50,8 @@ class ChaserStudy(Study):
     action_episodes: Count = 30
     """Of self-play, for the action space."""
     action_steps: Steps = 300
+    keep_degenerate: bool = False
+    """Analyse degenerate episodes too. They are still counted."""
     draws: Natural = 200
     """Of the null behind the counts of shared dimensions. With 0 they are not counted."""
     removed_dimensions: Count = 10
@@ -72,6 +75,7 @@ class ChaserStudy(Study):
                 "episodes": 8,
                 "action_episodes": 8,
                 "action_steps": 500,
+                "keep_degenerate": True,
                 "draws": 0,
                 "removed_dimensions": 2,
                 "animated_steps": 2,
@@ -88,6 +92,7 @@ class ChaserStudy(Study):
                 "early_updates": 200,
                 "action_episodes": 25,
                 "action_steps": 500,
+                "keep_degenerate": True,  # Briefly trained pairs can have almost no valid episodes.
                 "draws": 0,
                 "removed_dimensions": 2,  # Ten of 32 hold more variance than any control could match.
             },
@@ -126,6 +131,8 @@ class ChaserStudy(Study):
         runs = {name: self._train(workspace, name, seeds) for name in self.architectures}
         coords = {"architecture": [*runs], "task": [*TASKS], "seed": seeds, "networks": [*NETWORKS]}
         results = xr.Dataset({name: xr.DataArray(np.nan, coords, list(coords)) for name in NAMES})
+        counted = coords | {"analysis": [*ANALYSES], "quantity": [*COUNTS]}
+        usage = xr.DataArray(np.nan, counted, list(counted))
         places = np.full((len(runs), min(self.animated_steps, self.steps), 2, 2), np.nan)
         watched: dict[str, list[Recording]] = {task: [] for task in TASKS}
         chasers, prober = {}, "rnn" if "rnn" in runs else self.architectures[0]
@@ -134,10 +141,13 @@ class ChaserStudy(Study):
             if late.failures:
                 continue
             players = _players(early, late, seed)
-            recording = record(players["trained"], self.episodes, self.steps)
+            recording = record(players["trained"], self.episodes, self.steps, self.keep_degenerate)
             for networks in NETWORKS:
                 for name, value in self._measure(players, networks, recording, task):
-                    results[name].loc[architecture, task, seed, networks] = value
+                    if isinstance(value, Usage):
+                        usage.loc[architecture, task, seed, networks, name] = measures.counts(value)
+                    else:
+                        results[name].loc[architecture, task, seed, networks] = value
             if architecture == prober and len(watched[task]) < PROBE_SEEDS:
                 watched[task].append(recording)
             if task == "social":
@@ -147,6 +157,7 @@ class ChaserStudy(Study):
         probes = {task: Probe.of(recordings) for task, recordings in watched.items() if recordings}
         policies = [_policy(self.pair(name)) for name in runs]
         return results.assign(
+            usage=usage,
             cka=similarities(chasers, probes, self.architectures, seeds),
             curve=xr.concat([_curve(*stages) for stages in runs.values()], results["architecture"]),
             places=(("architecture", "time", "agent", "coordinate"), places),
@@ -173,9 +184,9 @@ class ChaserStudy(Study):
 
         def recorded(episodes: int, steps: int) -> Recording:
             if networks not in ("trained", "yoked"):
-                return record(own, episodes, steps)
+                return record(own, episodes, steps, self.keep_degenerate)
             same = (episodes, steps) == (self.episodes, self.steps)
-            played = trained if same else record(players["trained"], episodes, steps)
+            played = trained if same else record(players["trained"], episodes, steps, self.keep_degenerate)
             return (
                 played._replace(features=replay(own, played.observation)) if networks == "yoked" else played
             )
@@ -186,7 +197,7 @@ class ChaserStudy(Study):
             return
         if (self.episodes, self.steps) != (self.action_episodes, self.action_steps):
             recording = recorded(self.episodes, self.steps)
-        yield from (("valid_episodes", recording.valid.sum()), ("vision", recording.vision))
+        yield from measures.coverage(recording)
         yield from measures.decoding(recording, as_reported=networks == "trained")
         yield from measures.sharing(recording, self.draws if networks in ("trained", "untrained") else 0)
         if networks == "yoked":
@@ -199,7 +210,7 @@ class ChaserStudy(Study):
         return chaser_claims.claims(results)
 
     def tables(self, results: xr.Dataset) -> Iterable[Table]:
-        return chaser_tables.tables(results, self.episodes)
+        return chaser_tables.tables(results, self.episodes, self.keep_degenerate)
 
     def figures(self, results: xr.Dataset) -> Iterable[Picture]:
         return chaser_figures.figures(results)
@@ -216,13 +227,14 @@ def _policy(pair: PairPPO) -> SequencePolicy:
 def _players(early: Run, late: Run, seed: int) -> dict[str, Players]:
     pair = late.learner
     assert isinstance(pair, PairPPO)
-    untrained = Players(pair, _initial_state(pair, jax.random.key(seed)))
+    trained = Players(pair, late.state, seed=seed)
+    untrained = trained._replace(state=_initial_state(pair, jax.random.key(seed)))
     return {
-        "trained": Players(pair, late.state),
+        "trained": trained,
         "untrained": untrained,
         "yoked": untrained,
-        "no memory": Players(pair, late.state, forgetful=True),
-        "early": Players(pair, early.state),
+        "no memory": trained._replace(forgetful=True),
+        "early": trained._replace(state=early.state),
     }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -12,6 +13,8 @@ from scst_jax.stats import Estimate
 from .claims import Claim, above, at_least, at_most, near
 
 LOW_VISION = 0.4
+REQUIRED_RATIO = 2
+"""Of social to non-social collisions. It applies to the point value."""
 ORDER = ("rnn", "mlp", "ssm", "transformer")
 REPORTED = {
     key: dict(zip(ORDER, values, strict=False))
@@ -55,24 +58,31 @@ COMPARED = [
     ("sharing_raw", "non-social", "section 3", "Raw top correlation, in sample", 0.1),
 ]
 """Measures that agree if they are within the last number of the report's."""
+
+
+class Contrast(NamedTuple):
+    measure: str
+    control: str
+    about: str
+    net: bool = False
+    """Whether to subtract the same contrast in the non-social task."""
+
+
 CONTRASTS = {
-    "beyond-untrained": (
-        "sharing_held_out",
-        "untrained",
-        "Held-out sharing minus that of untrained networks",
+    "beyond-yoked": Contrast(
+        "sharing_held_out", "yoked", "Held-out sharing minus that of untrained networks with the same inputs"
     ),
-    "every-episode-beyond-untrained": (
-        "sharing_every_episode",
-        "untrained",
-        "The same, with degenerate episodes kept",
+    # Out of sight, training raises sharing above the yoked networks' even where there is no interaction.
+    "unseen-beyond-non-social": Contrast(
+        "sharing_unseen", "yoked", "The same on steps out of sight, social minus non-social", net=True
     ),
-    "beyond-yoked": (
-        "sharing_held_out",
-        "yoked",
-        "Held-out sharing minus that of untrained networks with the same inputs",
+    "beyond-untrained": Contrast(
+        "sharing_held_out", "untrained", "Held-out sharing minus that of untrained networks"
     ),
-    "unseen-beyond-yoked": ("sharing_unseen", "yoked", "The same, on steps out of sight"),
-    "needs-memory": ("sharing_held_out", "no memory", "Held-out sharing minus that with no memory"),
+    "other-rule-beyond-untrained": Contrast(
+        "sharing_other_rule", "untrained", "The same, with the rule on degenerate episodes reversed"
+    ),
+    "needs-memory": Contrast("sharing_held_out", "no memory", "Held-out sharing minus that with no memory"),
 }
 """Of trained social pairs against a control, within seeds. Each agrees if it is above zero."""
 
@@ -94,8 +104,12 @@ def collision_ratio(own: xr.Dataset) -> Estimate:
 
 
 def contrast(own: xr.Dataset, name: str) -> Estimate:
-    measure, control, _ = CONTRASTS[name]
-    return estimate(cell(own, measure) - cell(own, measure, networks=control))
+    measure, control, _, net = CONTRASTS[name]
+
+    def gap(task: str) -> xr.DataArray:
+        return cell(own, measure, task) - cell(own, measure, task, control)
+
+    return estimate(gap("social") - gap("non-social") if net else gap("social"))
 
 
 def by_architecture(results: xr.Dataset) -> dict[str, xr.Dataset]:
@@ -125,7 +139,10 @@ def claims(results: xr.Dataset) -> Iterator[Claim]:
 
 def _own_claims(name: str, own: xr.Dataset) -> Iterator[Claim]:
     about = "Social over non-social chasers' collisions with the random explorer"
-    yield Claim("collision-ratio", "section 1", about, None, collision_ratio(own), at_least(2))
+    ratio = collision_ratio(own)
+    yield Claim("collides-more", "section 1", about, None, ratio, above(1))
+    about = "The point value of that ratio"
+    yield Claim("collision-ratio", "section 1", about, None, ratio.value, at_least(REQUIRED_RATIO))
     reported, measured = (
         REPORTED["chaser_collisions", "social"][name],
         estimate(cell(own, "chaser_collisions")),
@@ -140,7 +157,7 @@ def _own_claims(name: str, own: xr.Dataset) -> Iterator[Claim]:
     side = (at_most if name == "rnn" else at_least)(LOW_VISION)
     about = "Vision in social self-play, which is low for the RNN alone"
     yield Claim("self-play-vision", "section 3", about, None, estimate(cell(own, "vision")), side)
-    for label, (_, _, about) in CONTRASTS.items():
+    for label, (_, _, about, _) in CONTRASTS.items():
         # The report holds that the RNN alone shares more than common input explains.
         accepts = above(0) if name == "rnn" else None
         yield Claim(label, "section 3", about, None, contrast(own, label), accepts)

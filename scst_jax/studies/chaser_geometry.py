@@ -12,7 +12,7 @@ from jaxtyping import Bool, PyTree
 
 from scst_jax import analysis
 
-from .chaser_measures import where_defined
+from .chaser_measures import out_of_sight, where_defined
 from .chaser_recordings import Players, Recording, replay
 
 PROBE_SEEDS, EPISODES_FROM_EACH = 3, 8
@@ -46,11 +46,11 @@ class Probe(NamedTuple):
 
     @classmethod
     def of(cls, recordings: Sequence[Recording]) -> "Probe":
-        """The first valid episodes of each recording, padded to the size of one to share its program."""
+        """The first kept episodes of each recording, padded to the size of one to share its program."""
         chosen = np.concatenate(
-            [each.valid & (each.valid.cumsum() <= EPISODES_FROM_EACH) for each in recordings]
+            [each.kept & (each.kept.cumsum() <= EPISODES_FROM_EACH) for each in recordings]
         )
-        order = np.argsort(~chosen, kind="stable")[: len(recordings[0].valid)]
+        order = np.argsort(~chosen, kind="stable")[: len(recordings[0].kept)]
         parts = [(each.observation, each.before["in_vision"]) for each in recordings]
         observation, in_vision = jax.tree.map(lambda *xs: np.concatenate(xs)[order], *parts)
         return cls(observation, np.broadcast_to(chosen[order, None], in_vision.shape), in_vision)
@@ -81,7 +81,8 @@ def similarities(
         for first, second in itertools.combinations_with_replacement(architectures, 2):
             units = (first, seed), (second, following)
             if task in probes and units[0] != units[1] and all(unit in chasers for unit in units):
-                mask = probes[task].used & ~(unseen & probes[task].in_vision)
+                _, used, in_vision = probes[task]
+                mask = out_of_sight(used, in_vision) if unseen else used
                 with where_defined():
                     both = (activity(*unit, task, networks) for unit in units)
                     found = analysis.cka(*both, mask=mask, **(PLAIN if plain else {}))

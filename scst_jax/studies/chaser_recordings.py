@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax import analysis
 from scst_jax.agents import PairPPO, PPOState
@@ -13,8 +13,8 @@ from scst_jax.agents.pair import MATCHES, Turn, seated
 from scst_jax.envs.batch import where
 from scst_jax.envs.chaser import ROLES
 
-EVALUATION_SEED = 0
-"""Every pair meets the same starts and action noise."""
+EVALUATION_SEED = 2**31 - 1
+"""Far from any training seed."""
 
 
 class Players(NamedTuple):
@@ -22,6 +22,12 @@ class Players(NamedTuple):
     state: PPOState
     forgetful: bool = False
     """Whether memory is cleared before every step. For the RNN, that is W_rec = 0."""
+    seed: int = 0
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """A seed's conditions meet the same starts and action noise, and other seeds meet others."""
+        return jax.random.fold_in(jax.random.key(EVALUATION_SEED), self.seed)
 
 
 class Recording(NamedTuple):
@@ -33,10 +39,16 @@ class Recording(NamedTuple):
     before: dict[str, np.ndarray]
     """The arena's `info` before each step."""
     after: dict[str, np.ndarray]
+    keep_degenerate: bool = False
 
     @property
     def valid(self) -> Bool[np.ndarray, " episodes"]:
         return ~analysis.degenerate_episodes(np.stack([self.after[f"{role}_stuck"] for role in ROLES], -1))
+
+    @property
+    def kept(self) -> Bool[np.ndarray, " episodes"]:
+        """The episodes that the analyses use."""
+        return self.valid | self.keep_degenerate
 
     @property
     def vision(self) -> float:
@@ -44,23 +56,24 @@ class Recording(NamedTuple):
         return float(np.column_stack([self.before["in_vision"][:, 0], self.after["in_vision"]]).mean())
 
 
-def record(players: Players, episodes: int, steps: int) -> Recording:
-    pair, state, forgetful = players
-    return jax.device_get(_record(pair.replace(**{"env.length": steps}), state, forgetful, episodes))
+def record(players: Players, episodes: int, steps: int, keep_degenerate: bool = False) -> Recording:
+    pair = players.pair.replace(**{"env.length": steps})
+    arrays = jax.device_get(_record(pair, players.state, players.forgetful, players.key, episodes))
+    return Recording(*arrays)._replace(keep_degenerate=keep_degenerate)
 
 
-@jax.jit(static_argnums=3)
-def _record(pair: PairPPO, state: PPOState, forgetful: Array, episodes: int) -> Recording:
-    def keep(turn: Turn) -> Recording:
+@jax.jit(static_argnums=4)
+def _record(pair: PairPPO, state: PPOState, forgetful: Array, key: PRNGKeyArray, episodes: int) -> PyTree:
+    def keep(turn: Turn) -> PyTree:
         own = turn.observation, pair.layers(state, turn.carry, turn.observation)["features"], turn.action
-        return Recording(*_swap(own), *map(jax.vmap(pair.env.info), (turn.before, turn.after)))
+        return *_swap(own), *map(jax.vmap(pair.env.info), (turn.before, turn.after))
 
-    return _swap(pair.play(state, jax.random.key(EVALUATION_SEED), episodes, keep, forgetful=forgetful))
+    return _swap(pair.play(state, key, episodes, keep, forgetful=forgetful))
 
 
 def replay(players: Players, observation: PyTree) -> Float[np.ndarray, "episodes time agents units"]:
     """The activity of networks that watch recorded observations, and do not act."""
-    pair, state, forgetful = players
+    pair, state, forgetful, _ = players
     steps = jax.tree.leaves(observation)[0].shape[1]
     return np.asarray(_replay(pair.replace(**{"env.length": steps}), state, forgetful, observation))
 
@@ -83,12 +96,15 @@ def _swap(tree: PyTree) -> PyTree:
 
 def behavior(players: Players, match: str) -> dict[str, float]:
     """`PairPPO.behavior` in one of `MATCHES`."""
-    return jax.tree.map(float, _behavior(*players, np.array(MATCHES[match])))
+    pair, state, forgetful, _ = players
+    return jax.tree.map(float, _behavior(pair, state, forgetful, players.key, np.array(MATCHES[match])))
 
 
 @jax.jit
-def _behavior(pair: PairPPO, state: PPOState, forgetful: Array, random: Array) -> dict[str, Array]:
-    return pair.behavior(state, jax.random.key(EVALUATION_SEED), random, forgetful)
+def _behavior(
+    pair: PairPPO, state: PPOState, forgetful: Array, key: PRNGKeyArray, random: Array
+) -> dict[str, Array]:
+    return pair.behavior(state, key, random, forgetful)
 
 
 def action_weights(players: Players) -> Float[np.ndarray, "units actions"]:

@@ -77,7 +77,7 @@ def claims_table(records: list[dict[str, Any]], *, full: bool = True) -> Table:
         {
             "claim": each["id"],
             "what": each["description"]
-            + (f" ({each['left_out']} failed seeds left out)" if each["left_out"] else ""),
+            + (f" ({each['left_out']} seeds left out: failed or undefined)" if each["left_out"] else ""),
             "source": each["source"],
             "reported": number(each["reported"]),
             "measured": number(each["measured"]),

@@ -59,6 +59,9 @@ def test_recordings_pair_activity_with_the_coming_step_and_no_memory_is_a_zero_r
     replayed = chaser_recordings.replay(Players(pair, state), found.observation)
     np.testing.assert_allclose(replayed, found.features, atol=1e-6)
 
+    other = chaser_recordings.record(Players(pair, state, seed=1), 4, 60)
+    assert not np.array_equal(other.action, found.action)
+
     recurrent = state.params["recurrent"] | {"kernel": 0 * state.params["recurrent"]["kernel"]}
     zeroed = state._replace(params=state.params | {"recurrent": recurrent})
     forgetful, expected = (
