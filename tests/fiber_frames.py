@@ -157,7 +157,7 @@ def audited(frames):
         if int(result.outcome) == fiber.Outcome.REJECTED:
             proposal = fiber.propose(frame)
             violations += fiber.audit_certificate(
-                frame, proposal.head, fiber.verify(frame, proposal)
+                frame, proposal.head, fiber.verify(frame, proposal), inverse=proposal.inverse
             ).violations
         assert not violations, violations
         ending = fiber.Reason(int(result.reason)) or fiber.Outcome(int(result.outcome))

@@ -84,6 +84,18 @@ def test_a_rejected_write_leaves_every_bit(temperature, cap, reason):
     assert changed(written.variables, variables) == []
 
 
+def test_saturation_needs_the_models_own_margins_but_no_protected_winner():
+    variables = repair(Classifier(), initial(Classifier())).variables
+    for temperature in (4.0, 0.0):
+        written = repair(Classifier(temperature), variables)
+        assert (written.result.outcome, written.result.reason) == (Outcome.REJECTED, Reason.NATIVE)
+        assert changed(written.variables, variables) == []
+
+    tied = repair(lambda variables, x: Classifier().apply(variables, x) * (x is HISTORY), variables)
+    assert not tied.native.same_predictions
+    assert tied.result.outcome == Outcome.SATURATED
+
+
 def test_a_named_head_in_a_function_of_the_users():
     variables = initial(WithValue())
 

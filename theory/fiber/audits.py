@@ -1,4 +1,4 @@
-"""An offline audit: every claim of a write, recomputed from the stored numbers in exact arithmetic.
+"""An offline audit: the claims of a write, recomputed from the stored numbers in exact arithmetic.
 
 It reads the fields of frames and certificates, and calls nothing that the verifier does.
 """
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .certificates import Certificate
+from .certificates import Certificate, Reason
 from .frames import Frame
 from .rationals import Integers, exact_product, squared_distance, squared_least_norm
+from .targets import BUFFER
 from .writes import Outcome, Write
 
 MAX_SOLVED_ROWS = 128
@@ -57,16 +58,18 @@ def _lead(logits: Integers, label: int, unit: Fraction) -> Exact:
     return (logits[label] - max(rivals)) * unit if len(rivals) else math.inf
 
 
+def _rows(frame: Frame) -> np.ndarray:
+    return np.concatenate(
+        [_real(frame.protected, frame.protected_mask), _real(frame.history, frame.history_mask)]
+    )
+
+
 def _facts(frame: Frame, head: Any, lifts: Any, solve: bool) -> Facts | None:
     classes = np.flatnonzero(frame.class_mask).tolist()
     named = np.asarray(frame.labels)[np.asarray(frame.history_mask)].tolist()
     old, new = _real(frame.head, frame.class_mask), _real(head, frame.class_mask)
-    protected, lifts = _real(frame.protected, frame.protected_mask), _real(lifts, frame.history_mask)
-    rows, m, q = (
-        np.concatenate([protected, _real(frame.history, frame.history_mask)]),
-        len(protected),
-        len(old),
-    )
+    rows, lifts = _rows(frame), _real(lifts, frame.history_mask)
+    m, q = len(rows) - len(lifts), len(old)
     if not q or set(named) - set(classes) or not all(np.isfinite(x).all() for x in (old, new, rows, lifts)):
         return None
     if solve and len(rows) > MAX_SOLVED_ROWS:
@@ -106,7 +109,42 @@ def _below(bounds: Any, keep: Any, values: list[Exact]) -> bool:
     return all(bound <= value for bound, value in zip(_real(bounds, keep).tolist(), values, strict=True))
 
 
+def _lifts_are_due(frame: Frame, lifts: Any, margins: list[Exact]) -> bool:
+    """Whether just the deficient rows are lifted, each by its shortfall and the buffer.
+
+    Lifts come from margins estimated in float32, on a 29-bit grid. The slack allows for both roundings.
+    """
+    head, history = _real(frame.head, frame.class_mask), _real(frame.history, frame.history_mask)
+    goal, buffer = float(frame.margin), BUFFER * float(frame.tolerance)
+    weights, features = (np.maximum(abs(values), 2.0**-30) for values in (head, history))
+    grid = features.max(1) * weights.sum(1).max() + features.sum(1) * weights.max()
+    slacks = 2.0**-26 * grid + 2.0**-17 * (abs(history @ head.T).max(1) + goal + buffer)
+    return all(
+        margin < goal + slack and abs(max(goal - margin, 0) + buffer - lift) <= slack
+        if lift
+        else margin >= goal
+        for lift, margin, slack in zip(
+            _real(lifts, frame.history_mask), margins, slacks.tolist(), strict=True
+        )
+    )
+
+
+def _defect_holds(frame: Frame, bound: float, inverse: Any, facts: Facts, solve: bool) -> bool:
+    """The bound itself if there is a witness to check it with, and what it says of the rank."""
+    if not bound >= 0 or (solve and bound < 1 and facts.squared_least_norm is None):
+        return False
+    if inverse is None or bound == math.inf:
+        return True
+    witness = _real(inverse, np.concatenate([frame.protected_mask, frame.history_mask]))
+    if not np.isfinite(witness).all():
+        return False
+    products, unit = exact_product(_rows(frame), witness)
+    return _covers(bound, (products**2).sum() * unit**2 - 2 * products.trace() * unit + len(witness))
+
+
 def _bounds(frame: Frame, claimed: Certificate, facts: Facts, solve: bool) -> Iterator[tuple[str, bool]]:
+    if int(claimed.reason) not in (Reason.INPUT, Reason.LABEL):  # Such a frame has no target.
+        yield "lifts", _lifts_are_due(frame, claimed.lifts, facts.margins_before)
     yield "margins_before", _below(claimed.margins_before, frame.history_mask, facts.margins_before)
     yield "margins_after", _below(claimed.margins_after, frame.history_mask, facts.margins_after)
     yield "prediction_gap", float(claimed.prediction_gap) <= facts.prediction_gap
@@ -114,12 +152,13 @@ def _bounds(frame: Frame, claimed: Certificate, facts: Facts, solve: bool) -> It
     yield "history_residual", float(claimed.history_residual) >= facts.history_residual
     yield "stored_norm", _covers(claimed.stored_norm, facts.squared_norm)
     if solve:
-        yield "rank_defect", float(claimed.rank_defect) >= 1 or facts.squared_least_norm is not None
         yield "ideal_norm", _covers(claimed.ideal_norm, facts.squared_least_norm)
 
 
-def _promises(frame: Frame, facts: Facts, solve: bool) -> Iterator[tuple[str, bool]]:
+def _promises(frame: Frame, head: Any, facts: Facts, solve: bool) -> Iterator[tuple[str, bool]]:
     """What acceptance says, whatever the bounds are."""
+    masked = ~np.asarray(frame.class_mask)
+    yield "masked classes", np.asarray(head)[masked].tobytes() == np.asarray(frame.head)[masked].tobytes()
     yield "margin", all(margin >= float(frame.margin) for margin in facts.margins_after)
     if facts.squared_norm:
         yield "tolerance", max(facts.protected_residual, facts.history_residual) <= float(frame.tolerance)
@@ -135,9 +174,17 @@ def _false(claims: list[tuple[str, bool]]) -> tuple[str, ...]:
 
 
 def audit_certificate(
-    frame: Frame, head: ArrayLike, certificate: Certificate, *, solve: bool = True
+    frame: Frame,
+    head: ArrayLike,
+    certificate: Certificate,
+    *,
+    inverse: ArrayLike | None = None,
+    solve: bool = True,
 ) -> Audit:
-    """Check each bound of a certificate for the proposed `head`, and its promises if it was accepted."""
+    """Check each bound of a certificate for the proposed `head`, and its promises if it was accepted.
+
+    `rank_defect` is recomputed from the proposal's `inverse`. Without that, `solve` checks what it implies.
+    """
     facts, accepted = _facts(frame, head, certificate.lifts, solve), int(certificate.reason) == 0
     if facts is None:
         upper = certificate.protected_residual, certificate.history_residual, certificate.stored_norm
@@ -145,7 +192,8 @@ def audit_certificate(
         return Audit(_false([("finite", silent and not accepted)]), None)
     claims = [
         *_bounds(frame, certificate, facts, solve),
-        *(_promises(frame, facts, solve) if accepted else []),
+        ("rank_defect", _defect_holds(frame, float(certificate.rank_defect), inverse, facts, solve)),
+        *(_promises(frame, head, facts, solve) if accepted else []),
     ]
     return Audit(_false(claims), facts)
 

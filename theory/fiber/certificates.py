@@ -35,12 +35,14 @@ class Reason(IntEnum):
     """A history row could not be shown to reach the margin."""
     NATIVE = 8
     """The certificate held, but the model's own forward pass did not bear it out."""
+    MASK = 9
+    """The proposal changes a masked class."""
 
 
 class Certificate(NamedTuple):
     """Bounds that hold in exact arithmetic for the proposed head W', whether or not it was accepted.
 
-    Masked rows and classes take no part. A bound that could not be found is infinite, and says nothing.
+    Masked rows and classes take no part in them. One that could not be found is infinite, and says nothing.
     """
 
     reason: Int[Array, ""]
@@ -113,7 +115,7 @@ def certify(frame: Frame, target: Target, proposal: Proposal) -> Certificate:
         ),
         margins_after=jnp.where(frame.history_mask, jnp.where(bounded, after[m:], -jnp.inf), jnp.inf),
     )
-    untouched = jnp.all((bits(head) == bits(frame.head)) | ~frame.class_mask[:, None])
+    untouched = jnp.all(bits(head) == bits(frame.head), axis=1)
     return bounds._replace(reason=_first_failure(frame, bounds, target.valid, labelled, untouched))
 
 
@@ -122,12 +124,13 @@ def _first_failure(
     bounds: Certificate,
     valid: Bool[Array, ""],
     labelled: Bool[Array, ""],
-    untouched: Bool[Array, ""],
+    untouched: Bool[Array, " classes"],
 ) -> Int[Array, ""]:
     """Each check is written so that NaN fails it."""
-    saturated = untouched & jnp.all(bounds.margins_before >= frame.margin)
+    saturated = untouched.all() & jnp.all(bounds.margins_before >= frame.margin)
     residual = jnp.maximum(bounds.protected_residual, bounds.history_residual)
     checks = [
+        (Reason.MASK, jnp.all(untouched | frame.class_mask)),
         (Reason.RANK, bounds.rank_defect <= MAX_RANK_DEFECT),
         (Reason.CAP, bounds.stored_norm <= frame.cap),
         (Reason.RESIDUAL, residual <= frame.tolerance),

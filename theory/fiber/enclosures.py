@@ -2,7 +2,9 @@
 
 A product is split into products of small integers, which are exact (Ozaki, Ogita, Oishi and Rump). We assume:
 
-(a) Integer operations, bitcasts, rounding to an integer and scaling by a power of two are exact.
+(a) These are exact: integer operations, bitcasts, rounding to an integer, scaling by a power of two,
+    converting integers that the new type can hold, and widening from 16 bits. So are comparisons, minima and
+    maxima of numbers other than NaN, except that a subnormal may count as zero.
 (b) Any other float32 sum, product or conversion has a relative error of at most `ROUNDING` (four times that
     for a reciprocal), plus 2^-126. This allows any rounding direction, any order of summation, fused
     multiply-adds and flushed subnormals.

@@ -90,7 +90,7 @@ def _array(name: str, value: Any) -> Any:
 
 
 def matrix(name: str, value: Any, meaning: str) -> Any:
-    """`value` as a matrix of floats that float32 holds exactly."""
+    """`value` as a matrix of floats of at most 32 bits. Float64 and integers are rounded to float32."""
     array = _array(name, value)
     if array.ndim != 2:
         raise ValueError(f"{name} must have shape {meaning}; got {array.shape}")

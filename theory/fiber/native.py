@@ -21,6 +21,7 @@ class NativeCheck(NamedTuple):
     """The most that a protected row's cross-entropy moved, under any label."""
     margin: Float[Array, ""]
     """The smallest margin of a history row afterwards."""
+    margin_met: Bool[Array, ""]
 
 
 def _leads(
@@ -52,8 +53,9 @@ def _compare(
     changes = jax.nn.log_softmax(new[:m], where=active) - jax.nn.log_softmax(old[:m], where=active)
     loss_change = abs(changes).max(where=real[:m], initial=0)
     smallest = _leads(new[m:], labels, active).min(where=history, initial=jnp.inf)
-    passed = finite & kept & (loss_change <= 2 * tolerance) & (smallest >= margin)
-    return NativeCheck(passed, finite, kept, loss_change, smallest)
+    met = smallest >= margin
+    passed = finite & kept & (loss_change <= 2 * tolerance) & met
+    return NativeCheck(passed, finite, kept, loss_change, smallest, met)
 
 
 def check_native(
@@ -90,8 +92,13 @@ def check_native(
 
 @jax.jit
 def confirm(result: Write, head: Float[Array, "classes d"], check: NativeCheck) -> Write:
-    """`result`, unless it is a commit that failed `check`: that is rolled back to the old `head`."""
-    undo = (result.outcome == Outcome.COMMITTED.value) & ~check.passed
+    """`result`, unless `check` contradicts it: then it is rejected, with the old `head`.
+
+    Saturation claims only the margins, so a tie among a protected row's classes does not contradict it.
+    """
+    saturated = result.outcome == Outcome.SATURATED.value
+    borne_out = jnp.where(saturated, check.finite & check.margin_met, check.passed)
+    undo = (result.outcome != Outcome.REJECTED.value) & ~borne_out
     return result._replace(
         head=replace_head(~undo, result.head, jnp.asarray(head, result.head.dtype)),
         outcome=jnp.where(undo, Outcome.REJECTED.value, result.outcome),

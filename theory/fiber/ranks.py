@@ -4,7 +4,7 @@ Floats are dyadic rationals, so they have residues modulo any odd prime, and a m
 nonzero over the reals. A rank that falls short modulo the prime is inconclusive. Conditioning plays no part.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt
 
+from .._inputs import concrete
 from .frames import Mask, bits, mask, matrix, widen
 
 PRIME = 65521
@@ -54,9 +55,33 @@ def _eliminate(rows: Float[Array, "rows d"], real: Bool[Array, " rows"]) -> Exac
     return ExactRank(jnp.sum(pivots >= 0, dtype=jnp.int32), jnp.all((pivots >= 0) == real), pivots)
 
 
+def _unrounded(rows: Any, values: Float[Array, "rows d"], real: Any) -> Float[Array, "rows d"]:
+    """`values`, the float32 cast of `rows`, provided it lost nothing: rounding can make rows independent."""
+    given, kept = concrete(rows), concrete(real)
+    if given is None:
+        whole = jnp.issubdtype(jnp.asarray(rows).dtype, jnp.integer)
+        return jnp.where(abs(values) < 2**24, values, jnp.nan) if whole else values
+    # Python compares an integer with a float exactly, and NumPy does not.
+    changed = (np.asarray(rows, object) != given.astype(np.float32).astype(object)) & ~np.isnan(given)
+    if len(places := np.argwhere(changed if kept is None else changed & kept[:, None])):
+        row, column = places[0]
+        raise ValueError(
+            f"rows[{row}, {column}] is {given[row, column]}, which float32 cannot hold, and rounding can "
+            "change the rank. For a proof about the rounded rows, cast them to float32 first."
+        )
+    return values
+
+
 def exact_rank(rows: ArrayLike, row_mask: Mask = None) -> ExactRank:
-    """Prove that stored rows are linearly independent, in exact arithmetic. Works under `jit` and `vmap`."""
+    """Prove that stored rows are linearly independent, in exact arithmetic. Works under `jit` and `vmap`.
+
+    Concrete entries that float32 cannot hold are refused. A traced row with an integer of 2^24 or more counts
+    for nothing.
+    """
     values = matrix("rows", rows, "(rows, d)")
     if 0 in values.shape:
         raise ValueError(f"rows must not be empty; got shape {values.shape}")
-    return _eliminate(values, mask("row_mask", row_mask, len(values)))
+    real = mask("row_mask", row_mask, len(values))
+    if getattr(rows, "dtype", None) != values.dtype:
+        values = _unrounded(rows, values, real)
+    return _eliminate(values, real)

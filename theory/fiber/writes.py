@@ -15,6 +15,8 @@ from .targets import prescribe
 
 RANK_THRESHOLD = 2.0**-17
 """Singular values under this fraction of the largest are too small for a float32 write."""
+HEADROOM = 3
+"""Another tolerance moves the target, so the weights round differently and the residual may grow."""
 
 ADVICE = {
     Reason.INPUT: "every entry must be finite and below 2^20 in magnitude, and every setting in its range.",
@@ -22,14 +24,19 @@ ADVICE = {
     Reason.RANK: "the rows' rank is short by {missing}, to float32 precision. Drop or mask duplicate, zero "
     "and nearly dependent rows; there can be at most d.",
     Reason.CAP: "the write has norm {norm:.4g}, and needs a cap of {cap:.4g}.",
-    Reason.RESIDUAL: "the stored head meets its targets only within {residual:.4g}. It needs that "
-    "tolerance, or float32 weights if it has 16 bits.",
+    Reason.RESIDUAL: "the stored head meets its targets only within {residual:.4g}. Try a tolerance "
+    "of {tolerance:.4g}, or float32 weights if it has 16 bits.",
     Reason.PREDICTION: "a protected row's top two classes are tied, or too close to call. Mask that row.",
     Reason.MARGIN: "a history row ends too close to the margin to tell. Try a slightly larger margin, or a "
     "larger tolerance if the logits are large.",
     Reason.NATIVE: "the certificate held, but the model's own logits did not bear it out. They must be the "
     "head's output, computed at float32 precision unless the tolerance is raised.",
+    Reason.MASK: "the proposal changes a masked class, which must keep its bits.",
 }
+RESCALE = (
+    "no row depends on the others, but float32 cannot prove it. Rescale the features, or mask the rows of "
+    "extreme size, so that all norms are near 1. If they are, mask the rows that are most alike."
+)
 
 
 class Outcome(IntEnum):
@@ -50,7 +57,8 @@ class Write(NamedTuple):
     norm: Float[Array, ""]
     """The proposed write's Frobenius norm, rounded up; infinite if there was none to measure."""
     missing_rank: Int[Array, ""]
-    """After a rejection for RANK, how many rows depend on the others, to float32 precision. Otherwise 0."""
+    """After a rejection for RANK, how many rows depend on the others, to float32 precision and whatever their
+    scale, which may be none. Otherwise 0."""
     certificate: Certificate
 
     def explain(self) -> str:
@@ -64,21 +72,24 @@ class Write(NamedTuple):
             return "Saturated: every history row has the margin already."
         if outcome == Outcome.COMMITTED:
             return f"Committed: lifted {(bounds.lifts > 0).sum()} of the rows, at a norm of {self.norm:.4g}."
-        # The factor keeps four digits from rounding a need down.
-        needs = {
-            "cap": 1.001 * float(bounds.ideal_norm),
-            "residual": 1.001 * max(float(bounds.protected_residual), float(bounds.history_residual)),
-        }
-        advice = ADVICE[reason].format(norm=float(self.norm), missing=int(self.missing_rank), **needs)
+        residual = max(float(bounds.protected_residual), float(bounds.history_residual))
+        advice = (RESCALE if reason == Reason.RANK and not self.missing_rank else ADVICE[reason]).format(
+            norm=float(self.norm),
+            missing=int(self.missing_rank),
+            cap=1.001 * float(bounds.ideal_norm),  # The factor keeps four digits from rounding it down.
+            residual=residual,
+            tolerance=HEADROOM * residual,
+        )
         return f"Rejected ({reason.name}): {advice}"
 
 
 def _missing_rank(frame: Frame) -> Int[Array, ""]:
     _, triangle = factor(frame)
     real = jnp.where(frame.row_mask & jnp.isfinite(triangle), triangle, 0)
-    values = jnp.linalg.svd(real, compute_uv=False)
+    sizes = abs(real).max(0)  # A column of the triangle is a row of the frame, rotated.
+    values = jnp.linalg.svd(real / jnp.where(sizes > 0, sizes, 1), compute_uv=False)
     rank = jnp.sum(values > RANK_THRESHOLD * values.max(initial=0))
-    return jnp.maximum(frame.row_mask.sum() - rank, 1).astype(jnp.int32)
+    return (frame.row_mask.sum() - rank).astype(jnp.int32)
 
 
 @jax.jit
@@ -127,6 +138,8 @@ def write(
         cap: the largest Frobenius norm that the change may have.
         tolerance: how far any logit may be from its target.
         protected_mask, history_mask, class_mask: True for what is real. The rest may hold anything.
+
+    Float64 arrays are rounded to float32 first, and the certificate is about the rounded numbers.
     """
     masks = {"protected_mask": protected_mask, "history_mask": history_mask, "class_mask": class_mask}
     return transact(make_frame(head, protected, history, labels, margin, cap, tolerance=tolerance, **masks))

@@ -153,6 +153,8 @@ def test_the_audit_finds_the_values_that_float64_does(rng):
     [
         ("protected_residual", 0, 0),
         ("history_residual", 0, 0),
+        ("rank_defect", 0, -5),
+        ("rank_defect", np.nan, 0),
         ("stored_norm", 0.999, 0),
         ("ideal_norm", 0.999, 0),
         ("ideal_norm", np.nan, 0),
@@ -174,11 +176,39 @@ def test_the_audit_catches_false_promises(rng):
     frame = ordinary(rng)
     result = write(frame)
     assert fiber.audit(frame._replace(cap=0.1), result).violations == ("cap", "ideal cap")
-    assert fiber.audit(frame._replace(margin=1.01), result).violations == ("margin",)
-    assert fiber.audit(frame._replace(tolerance=1e-9), result).violations == ("tolerance",)
+    assert fiber.audit(frame._replace(margin=1.01), result).violations == ("lifts", "margin")
+    assert fiber.audit(frame._replace(tolerance=1e-9), result).violations == ("lifts", "tolerance")
     assert fiber.audit(frame, result._replace(outcome=fiber.Outcome.REJECTED)).violations == ("identity",)
     doubled = frame._replace(protected=frame.protected[[0, 0, 2, 3]])
     assert {"rank_defect", "rank"} <= set(fiber.audit(doubled, result).violations)
+
+
+def test_the_audit_catches_a_write_to_another_target(rng):
+    frame = ordinary(rng)
+    for margin in (1.001, 3.0):
+        assert fiber.audit(frame, write(frame._replace(margin=margin))).violations == ("lifts",)
+
+
+def test_the_audit_recomputes_the_rank_defect_from_the_witness(rng):
+    frame = ordinary(rng)
+    head, inverse = proposal = fiber.propose(frame)
+    defect = np.linalg.norm(np.eye(9) - np.float64(frame.rows) @ np.float64(inverse).T)
+    for factor, violations in ((1.001, ()), (0.999, ("rank_defect",))):
+        claimed = fiber.verify(frame, proposal)._replace(rank_defect=factor * defect)
+        assert fiber.audit_certificate(frame, head, claimed, inverse=inverse).violations == violations
+
+
+@pytest.mark.parametrize("value", [np.nan, -0.0])
+def test_a_proposal_must_keep_the_bits_of_masked_classes(rng, value):
+    frame = ordinary(rng)._replace(labels=np.arange(5, dtype=np.int32), class_mask=np.arange(6) < 5)
+    frame.head[5] = 0
+    for each in (frame, frame._replace(head=np.asarray(write(frame).head))):  # The second is saturated.
+        proposal = fiber.propose(each)
+        honest, head = fiber.verify(each, proposal), np.array(proposal.head)
+        head[5, 0] = value
+        assert honest.accepted
+        assert fiber.verify(each, proposal._replace(head=head)).reason == Reason.MASK
+        assert fiber.audit_certificate(each, head, honest).violations == ("masked classes",)
 
 
 def test_the_backend_meets_the_assumptions():

@@ -34,6 +34,23 @@ def test_the_exact_rank_sees_one_bit_and_skips_masked_and_broken_rows(rng):
     assert result.full.tolist() == [False, True, False, True]
 
 
+@pytest.mark.parametrize("scale", [1, 2.0**-30, np.int64(2**30)])
+def test_the_exact_rank_refuses_rows_that_float32_would_round(rng, scale):
+    rows = rng.integers(-(2**30), 2**30, (4, 5)) * scale
+    rows[3] = rows[0] + rows[1]
+    with pytest.raises(ValueError, match=r"rows\[0, \d\] is .* float32 cannot hold"):
+        fiber.exact_rank(rows)
+    rows[:3] = np.eye(3, 5)
+    assert fiber.exact_rank(rows, np.arange(4) < 3).full
+
+
+def test_no_rank_is_proved_from_rounded_integers():
+    with pytest.raises(ValueError, match="float32 cannot hold"):
+        fiber.exact_rank([[2**60 + 1]])
+    rows = np.int32([[1, 2**24 + 1], [3, 3 * 2**24 + 3], [0, 1]])
+    assert jax.jit(fiber.exact_rank)(rows).pivots.tolist() == [-1, -1, 1]
+
+
 def test_a_multiple_of_the_prime_is_inconclusive():
     assert not fiber.exact_rank(65521 * np.eye(4, 5)).full
 

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,6 +78,27 @@ def test_a_rejection_for_rank_counts_the_dependent_rows(rng):
     assert "short by 3" in assert_rejected(frame, Reason.RANK).explain()
     mended = frame._replace(protected_mask=np.arange(4) != 2, history_mask=np.arange(5) % 3 > 0)
     assert write(mended).outcome == Outcome.COMMITTED
+
+
+@pytest.mark.parametrize("rows", [slice(None), 4])
+def test_badly_scaled_rows_are_not_called_dependent(rng, rows):
+    frame, scales = ordinary(rng, cap=np.inf), np.ones((9, 1), np.float32)
+    scales[rows] = 1e-8
+    frame = frame._replace(protected=frame.protected * scales[:4], history=frame.history * scales[4:])
+    result = assert_rejected(frame, Reason.RANK)
+    assert result.missing_rank == 0
+    assert "Rescale" in result.explain()
+    frame.history[1] = frame.protected[0]
+    assert assert_rejected(frame, Reason.RANK).missing_rank == 1
+
+
+def test_the_tolerance_advised_for_a_bfloat16_head_passes(rng):
+    for _ in range(40):
+        frame = ordinary(rng, cap=9.0)._replace(labels=np.arange(5), class_mask=np.arange(6) < 5)
+        frame.head[5] = np.nan
+        frame = frame._replace(head=frame.head.astype(jnp.bfloat16))
+        advised = re.search(r"tolerance of (\S+),", assert_rejected(frame, Reason.RESIDUAL).explain())[1]
+        assert write(frame._replace(tolerance=float(advised))).outcome == Outcome.COMMITTED
 
 
 @pytest.mark.parametrize("field", ["head", "protected", "history"])
