@@ -46,7 +46,9 @@ def clinc150(path: PathLike | None = None) -> list[Text]:
             "Give your own data as .csv or .jsonl."
         )
     data, keys = json.loads(content), ("train", "val", "test")
-    return [Text(*pair, split) for key, split in zip(keys, SPLITS, strict=True) for pair in data[key]]
+    return [
+        Text(text, label, split) for key, split in zip(keys, SPLITS, strict=True) for text, label in data[key]
+    ]
 
 
 def _download() -> Path:

@@ -127,7 +127,7 @@ class Schedule:
         return jnp.arange(self._tasks.classes) // self._tasks.classes_per_task < self.task(step)
 
     def within_task(self, step: Int[ArrayLike, ""]) -> Int[Array, ""]:
-        return step - jnp.array([0, *self.ends], jnp.int32)[self.task(step)]
+        return jnp.subtract(step, jnp.array([0, *self.ends], jnp.int32)[self.task(step)])
 
     def within_epoch(self, step: Int[ArrayLike, ""]) -> Int[Array, ""]:
         return self.within_task(step) % jnp.asarray(self._batches)[self.task(step)]

@@ -37,7 +37,11 @@ def calibrate(
     ratios = {f"{part}_ratio": relative[f"{part}_update_norm"] for part in ("encoder", "head")}
     # An encoder without parameters has no ratio, and `fmax` passes over it.
     mismatch = np.fmax(*(abs(np.log(ratio)) for ratio in ratios.values()))
-    return sgdw[["cross_entropy"]].assign(**ratios, mismatch=mismatch, relative_accuracy=relative["accuracy"])
+    return (
+        sgdw[["cross_entropy"]]
+        .assign(ratios)
+        .assign(mismatch=mismatch, relative_accuracy=relative["accuracy"])
+    )
 
 
 def matched_rates(table: xr.Dataset, floor: float = 0.95, by: str = "mismatch") -> dict[str, float]:
@@ -48,5 +52,5 @@ def matched_rates(table: xr.Dataset, floor: float = 0.95, by: str = "mismatch") 
             f"No pair of SGDW rates reaches {floor} of the reference's accuracy on the first task; the best "
             f"reaches {float(table['relative_accuracy'].max()):.3g}. Widen the grid, or lower the floor."
         )
-    best = eligible.isel(eligible.argmin(...))  # type: ignore[arg-type]
+    best = eligible.isel(eligible.argmin(...))
     return {name: float(best[name]) for name in ("encoder_rate", "head_rate")}

@@ -83,7 +83,7 @@ def four_cells(
     found = _blank(learner, horizons).broadcast_like(steps)
     for part in parts:
         found = found.combine_first(part).reindex_like(found)
-    diverged = steps.notnull() & ~np.isfinite(found["loss"]).all(list(_coords(learner, horizons)))
+    diverged = steps.notnull() & ~(abs(found["loss"]) < np.inf).all(list(_coords(learner, horizons)))
     failed = failed.where(~diverged, 1)
     return found.assign(step=steps, failed=failed).transpose("anchor", "seed", *_coords(learner, horizons))
 

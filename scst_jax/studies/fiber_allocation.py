@@ -42,7 +42,7 @@ class FiberAllocationStudy(FiberStudy):
             "15 s, nearly all compilation",
         ),
         "quick": Preset(SMALL_BERT | {"seeds": 2}, "2 min, with an 18 MB BERT"),
-        "paper": Preset({}, "about 10 h"),
+        "paper": Preset({}, "about 9 h, by estimate"),
     }
     sample_sizes = ("seeds", "arms")
     swept: ClassVar = {path: "Choose among `arms`" for changes in ALLOCATIONS.values() for path in changes}
@@ -76,7 +76,7 @@ class FiberAllocationStudy(FiberStudy):
                 heads = [
                     found["head"].sel(arm=list(arms)).drop_vars("arm") for arms in zip(*pairs, strict=True)
                 ]
-                distance = np.sqrt(((heads[0] - heads[1]) ** 2).sum(("head_dim0", "head_dim1"), skipna=False))
+                distance = ((heads[0] - heads[1]) ** 2).sum(("head_dim0", "head_dim1"), skipna=False) ** 0.5
                 curve["head_distance"] = distance.rename(arm="pair").assign_coords(pair=names)
             curves.append(curve.expand_dims(updates=[stop]))
 
@@ -106,14 +106,14 @@ def _measure(learner: Continual, state: ContinualState, _: Any) -> dict[str, Any
     return panel.summary() | state.workload._asdict() | {"head": state.params["head"], "logits": panel.logits}
 
 
-def _segments(logits: xr.DataArray, learner: Continual, pairs: list[tuple[str, ...]]) -> xr.Dataset:
+def _segments(logits: xr.DataArray, learner: Continual, pairs: list[tuple[str, str]]) -> xr.Dataset:
     """Certificates for mixtures of the controls' final validation logits, two at a time and all together."""
     labels, controls = learner.tasks.validation.labels, list(dict.fromkeys(itertools.chain(*pairs)))
     segments = np.full((2, logits.sizes["seed"], len(pairs)), np.nan)
     hulls = np.full((2, logits.sizes["seed"]), np.nan)
-    for index, root in enumerate(logits.sel(arm=controls).transpose("seed", ...)):
+    for index, root in enumerate(logits.sel(arm=controls).transpose("seed", "arm", ...)):
         if np.isfinite(root).all():
-            found = [fiber.certify_segment(*root.sel(arm=list(pair)).values, labels) for pair in pairs]
+            found = [fiber.certify_segment(root.loc[a].values, root.loc[b].values, labels) for a, b in pairs]
             segments[:, index] = [each.hull.guaranteed for each in found], [each.minimum for each in found]
             hull = fiber.certify_hull(list(root.values), labels)
             hulls[:, index] = hull.guaranteed, hull.loss_bound

@@ -68,7 +68,7 @@ class FiberCouplingStudy(FiberStudy):
         "quick": Preset(
             SMALL_BERT | {"seeds": 2, "conditions": ("replay", "distillation")}, "3 min, with an 18 MB BERT"
         ),
-        "paper": Preset({}, "about 12 h"),
+        "paper": Preset({}, "about 10 h, by estimate"),
     }
     sample_sizes = ("seeds", "conditions", "whole_policies", "sensitivity")
     swept: ClassVar = dict.fromkeys(("fiber.until", "replay.until"), "Its cells switch these off")

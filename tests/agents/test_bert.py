@@ -190,3 +190,8 @@ def test_tokens_that_do_not_fit_are_refused(row, message):
     pair = np.array([row, row]), [0, 1]
     with pytest.raises(ConfigError, match=message):
         validate(Continual(Tasks.of(pair, pair, classes_per_task=1), BertEncoder(Architecture(40, 3))))
+
+
+def test_rows_padded_as_a_tokenizer_does_are_refused():
+    with pytest.raises(ConfigError, match="run of the token 0"):
+        BertEncoder().require_fit(np.array([[101, 7, 102, 0, 0]]))
