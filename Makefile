@@ -10,6 +10,7 @@ test: .venv/ready
 	$(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
 
 test-slow: .venv/ready  ## Learning checks and exhaustive cases.
+	$(BIN)/pip install --quiet --no-deps craftax imageio  # Only its viewer needs pygame.
 	$(BIN)/pytest -m slow
 
 lint: .venv/ready

@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 import scst_jax as scst
-from scst_jax import agents
+from scst_jax import agents, envs
 
 
 def main(case: dict[str, Any]) -> dict[str, Any]:
     sac = agents.SAC(
-        f"gymnax/{case['env']}", buffer_size=case["buffer_size"], warmup_steps=case["warmup_steps"]
+        envs.make(f"gymnax/{case['env']}"), buffer_size=case["buffer_size"], warmup_steps=case["warmup_steps"]
     )
     start = time.perf_counter()
     run = scst.train(sac, case["seeds"], steps=case["steps"], evaluations=1, progress=False)

@@ -35,7 +35,7 @@ def _classic(module: str) -> ModuleType:
 def _renderer() -> Callable[[Any], Array]:
     with jax.ensure_compile_time_eval(), contextlib.redirect_stdout(io.StringIO()):
         size = _classic("constants").BLOCK_PIXEL_SIZE_AGENT
-        return _classic("renderer").make_craftax_pixel_renderer(size)  # type: ignore[no-any-return]
+        return _classic("renderer").make_craftax_pixel_renderer(size)
 
 
 class Craftax(Env):
@@ -78,7 +78,7 @@ class Craftax(Env):
 
     def _observe(self, state: Any) -> Array:
         if self.observations == "symbolic":
-            return _classic("renderer").render_craftax_symbolic(state)  # type: ignore[no-any-return]
+            return _classic("renderer").render_craftax_symbolic(state)
         # Craftax draws 63 x 63. Crafter does too, and adds the same black edge.
         return jnp.pad(
             jnp.clip(_renderer()(state).round(), 0, 255).astype(jnp.uint8), ((0, 1), (0, 1), (0, 0))

@@ -191,7 +191,7 @@ class DreamerV3(ReplayAgent):
         """The encoder's layers, and as `core` the recurrent state h."""
         return self.layers(state.params, observation) | {"core": self.network.advance(state.params, *carry)}
 
-    def forecast(self, params: Params, observations: PyTree, actions: Array, key: PRNGKeyArray) -> Senses:
+    def forecast(self, params: Params, observations: PyTree, actions: Any, key: PRNGKeyArray) -> Senses:
         """Watch the start of some episodes, then predict what the remaining `actions` will show.
 
         Leaves are (time, batch, ...), and `actions[t]` follows `observations[t]`. The first forecast is of
@@ -322,7 +322,7 @@ class DreamerV3(ReplayAgent):
             limit = self.gradient_clip * jnp.maximum(jnp.linalg.vector_norm(param), 1e-3)
             return gradient / jnp.maximum(jnp.linalg.vector_norm(gradient) / limit, 1)
 
-        def rate(count: Any) -> Array:
+        def rate(count: Any) -> Any:
             return self.learning_rate * (
                 jnp.minimum(count / self.warmup_updates, 1) if self.warmup_updates else 1
             )
