@@ -22,6 +22,7 @@ STUDIES = {
     "fiber-coupling": "fiber_coupling:FiberCouplingStudy",
     "fiber-allocation": "fiber_allocation:FiberAllocationStudy",
     "control": "control:ControlStudy",
+    "crafter": "crafter:CrafterStudy",
 }
 
 

@@ -9,6 +9,10 @@ from scst_jax.envs.config import validate
 
 pytestmark = pytest.mark.unoptimized
 
+SLOW = {"control", "crafter"}
+"""Their simulators take long to compile."""
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in studies.STUDIES]
+
 
 @pytest.fixture(autouse=True)
 def release_programs():
@@ -17,7 +21,7 @@ def release_programs():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("name", studies.STUDIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_its_smoke_preset_runs_and_resumes_without_training_again(name, tmp_path):
     found = studies.run(name, tmp_path, "smoke", progress=False)
     claims = json.loads((tmp_path / "summary.json").read_text())["claims"]
@@ -30,7 +34,7 @@ def test_its_smoke_preset_runs_and_resumes_without_training_again(name, tmp_path
         assert scst.resume(tmp_path, callback=pytest.fail).results.identical(found.results)
 
 
-@pytest.mark.parametrize("name", studies.STUDIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_its_paper_preset_is_its_default(name):
     study = studies.find(name)
     assert list(study.presets) == ["smoke", "quick", "paper"]
