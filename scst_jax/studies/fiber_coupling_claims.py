@@ -69,6 +69,7 @@ def claims(results: xr.Dataset) -> Iterator[Claim]:
 
 
 def _contrast_claims(results: xr.Dataset) -> Iterator[Claim]:
+    """That something occurs at all is observed exactly, so those shares have no interval."""
     for site in sites(results, "replay: step")[:1]:
         found = coupling.contrasts(coupling.scores(results)["correct"].sel(site=site).isel(horizon=0))
         for name, reported in HEADLINE.items():
@@ -84,7 +85,7 @@ def _contrast_claims(results: xr.Dataset) -> Iterator[Claim]:
             what = (
                 f"The share of activated contrasts with a nonzero interaction in correct count: {condition}"
             )
-            yield Claim(f"nonzero-{condition}", source, what, share, over_roots(nonzero), above(0))
+            yield Claim(f"nonzero-{condition}", source, what, share, float(nonzero.mean()), above(0))
     for optimizer, beginning in (("adamw", "replay: task"), ("sgdw", "sgdw:")):
         if sites(results, beginning):
             found = coupling.contrasts(distinct(results, beginning)["negative_cross_entropy"])
@@ -92,7 +93,7 @@ def _contrast_claims(results: xr.Dataset) -> Iterator[Claim]:
             what = f"The share of negative interactions in minus cross-entropy at native anchors: {optimizer}"
             yield Claim(f"negative-{optimizer}", "Section 5.6", what, 1.0, over_roots(negative), above(0.5))
     if matched := sites(results, "sgdw-matched:"):
-        activated = over_roots(results["step"].sel(site=matched).notnull())
+        activated = float(results["step"].sel(site=matched).notnull().mean())
         what = "The share of fixed anchors that activate under scale-matched SGDW"
         yield Claim("activation-sgdw-matched", "Section 5.7", what, 4 / 6, activated, above(0))
 
