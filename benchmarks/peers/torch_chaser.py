@@ -114,9 +114,8 @@ class Transformer(nn.Module):
 class Agent(nn.Module):
     def __init__(self, architecture: str, width: int):
         super().__init__()
-        self.body = {"rnn": RNN, "mlp": FrameStack, "ssm": SSM, "transformer": Transformer}[architecture](
-            width
-        )
+        bodies: dict[str, Any] = {"rnn": RNN, "mlp": FrameStack, "ssm": SSM, "transformer": Transformer}
+        self.body = bodies[architecture](width)
         self.logits, self.value = linear(width, 4, 0.1), linear(width, 1)
         self.adam = torch.optim.Adam(self.parameters(), lr=3e-4)
 

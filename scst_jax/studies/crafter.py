@@ -113,7 +113,10 @@ class CrafterStudy(Study):
                 "error": ((MIXING, "seed", "ahead"), measured["error"].values),
                 "repeat_error": ((MIXING, "seed", "ahead"), measured["repeat_error"].values),
                 "forecast": ((MIXING, *PICTURE), measured["shown"].isel(seed=0).values),
-                "truth": (PICTURE, clips.frames[self.history :, 0]),
+                "truth": (
+                    PICTURE,
+                    clips.frames[self.history :, 0].astype(np.int16),
+                ),  # netCDF 3 has no unsigned bytes.
             },
             {"ahead": range(1, self.horizon + 1)},
         )
@@ -154,6 +157,6 @@ def _measure(
     return {
         "error": error(forecast),
         "repeat_error": error(frames[history - 1] / 255),
-        "shown": (255 * forecast[:, 0]).round().astype(jnp.uint8),
+        "shown": (255 * forecast[:, 0]).round().astype(jnp.int16),
         "random_return": episode_returns(dreamer, state, key, episodes, steer=at_random)[0].mean(),
     }
