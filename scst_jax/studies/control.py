@@ -69,9 +69,9 @@ class ControlStudy(Study):
         ),
         "quick": Preset(
             {"seeds": 2, "steps": 2_000, "fork_steps": 500, "episodes": 2, "groups": 2, "tdmpc2": _SMALL},
-            "10 min: every arm, far too briefly to learn",
+            "12 min: every arm, far too briefly to learn",
         ),
-        "paper": Preset({}, "about a week: SAC takes 1.5 h, and TD-MPC2 needs 170 PFLOP"),
+        "paper": Preset({}, "about a week: SAC takes 1.5 h, and TD-MPC2 needs 200 PFLOP"),
     }
     sample_sizes = ("seeds", "tasks", "learners", "arms")
     swept: ClassVar = {

@@ -35,9 +35,14 @@ LEARNERS = {
     "tdmpc2": small_tdmpc2(PENDULUM),
     "two-step": agents.two_step_ppo().replace(num_envs=16, eval_episodes=8),
 }
+SLOW = {"dreamer", "tdmpc2"}
+"""Each takes over a minute to compile in all its forms."""
 
 
-@pytest.fixture(scope="module", params=LEARNERS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LEARNERS],
+)
 def learner(request):
     return LEARNERS[request.param]
 

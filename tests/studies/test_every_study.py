@@ -9,8 +9,8 @@ from scst_jax.envs.config import validate
 
 pytestmark = pytest.mark.unoptimized
 
-SLOW = {"control", "crafter"}
-"""Their simulators take long to compile."""
+SLOW = {"control", "crafter", "sequential"}
+"""Each takes a minute or so to compile."""
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in studies.STUDIES]
 
 
