@@ -6,8 +6,8 @@ BIN := .venv/bin
 demo: .venv/ready  ## Train 40 agents, and report the trap beside the paper's numbers.
 	$(BIN)/scst run two-step
 
-test: .venv/ready
-	$(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
+test: .venv/ready  # Each worker has a core, which BLAS's own threads would only fight over.
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
 
 test-slow: .venv/ready  ## Learning checks and exhaustive cases.
 	$(BIN)/pip install --quiet --no-deps craftax imageio  # Only its viewer needs pygame.

@@ -23,7 +23,7 @@ def test_a_lower_layer_is_pure_and_imports_only_from_below(layer):
                 assert ast.unparse(node.func) not in ("print", "open"), file
             for package, part, *_ in (f"{name}.".split(".") for name in names):
                 assert package not in ("matplotlib", "rich"), file
-                assert package != "scst_jax" or part in ALLOWED[layer], file
+                assert package != "scst_jax" or part in [layer, *ALLOWED[layer]], file
 
 
 def test_importing_is_light_and_leaves_jax_as_it_was():

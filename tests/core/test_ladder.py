@@ -128,7 +128,9 @@ def test_an_untrained_agent_is_invalid_and_mistakes_are_named():
         run, **LABELS, layer="code", remedy={"clip": 0.1}, episodes=256, progress=False
     )
     assert (verdict.outcome, verdict.checks[-1].name) == ("measurement invalid", "competence")
-    np.testing.assert_allclose(verdict.measurements["start"].sel(seed=0), [0.1, 0.1, 0.9], rtol=1e-5)
+    assert verdict.measurements["phase"].values.tolist() == ["exposed"]  # The later phases were not trained.
+    starts = verdict.measurements["start"].sel(seed=0, arm=["avoiding", "remedy", "visiting"])
+    np.testing.assert_allclose(starts, [0.1, 0.1, 0.9], rtol=1e-5)
     for changes, message in [
         ({"branch": lambda info: 0}, "never gave 1"),
         ({"avoided": 0}, "different routes"),
