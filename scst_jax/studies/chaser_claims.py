@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from scst_jax import stats
 from scst_jax.stats import Estimate
 
-from .claims import Claim, above, at_least, at_most, near
+from .claims import Claim, above, at_least, at_most, estimate, near
 
 LOW_VISION = 0.4
 REQUIRED_RATIO = 2
@@ -89,10 +88,6 @@ CONTRASTS = {
 
 def cell(results: xr.Dataset, measure: str, task: str = "social", networks: str = "trained") -> xr.DataArray:
     return results[measure].sel(task=task, networks=networks, drop=True)
-
-
-def estimate(values: xr.DataArray) -> Estimate:
-    return stats.interval(values, drop_failed=True)
 
 
 def collision_ratio(own: xr.Dataset) -> Estimate:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from scst_jax.reports import Table, number, span
-from scst_jax.stats import Estimate
+from scst_jax.stats import Estimate, Values, interval
 
 RULE = (
     "Each claim has a range, fixed beforehand, in which the source would be borne out. The verdict is "
@@ -47,6 +47,11 @@ class Claim(NamedTuple):
             "left_out": sampled.dropped if sampled else 0,
             "verdict": self.verdict(same_protocol),
         }
+
+
+def estimate(values: Values) -> Estimate:
+    """The mean over the seeds that have a value. A claim's record counts the others."""
+    return interval(values, drop_failed=True)
 
 
 def near(reported: float | None, tolerance: float) -> tuple[float, float] | None:

@@ -9,7 +9,7 @@ from scst_jax import plots, stats
 from scst_jax.reports import Picture, Table
 from scst_jax.theory.fiber import Outcome
 
-from .claims import Claim, above, at_least, at_most, near
+from .claims import Claim, above, at_least, at_most, estimate, near
 from .fiber_coupling_report import listed
 
 TERMINAL = {
@@ -38,9 +38,6 @@ def _against_standard(values: xr.DataArray) -> xr.DataArray:
 
 
 def claims(results: xr.Dataset) -> Iterator[Claim]:
-    def estimate(values: xr.DataArray) -> stats.Estimate:
-        return stats.interval(values, drop_failed=True)
-
     arms, final = _arms(results), results.isel(updates=-1)
     for arm in arms:
         if arm != "standard":

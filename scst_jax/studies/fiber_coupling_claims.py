@@ -7,7 +7,7 @@ import xarray as xr
 from scst_jax import coupling, stats
 from scst_jax.theory.fiber import Outcome
 
-from .claims import Claim, above, at_most, near
+from .claims import Claim, above, at_most, estimate, near
 
 NONZERO = {
     "replay": ("Sections 5.1 and 5.3", None),
@@ -99,9 +99,6 @@ def _contrast_claims(results: xr.Dataset) -> Iterator[Claim]:
 
 
 def _policy_claims(results: xr.Dataset) -> Iterator[Claim]:
-    def estimate(values: xr.DataArray) -> stats.Estimate:
-        return stats.interval(values, drop_failed=True)
-
     for name in whole_conditions(results):
         source, commits, correct = (
             ("Section 5.1", 3, 0) if name == "replay" else ("Appendices D.5, D.6", 15, 19)
