@@ -14,7 +14,7 @@ from scst_jax.agents.two_hot import RawTwoHot
 from scst_jax.envs.config import Config, ConfigError, Count, Fraction
 from scst_jax.envs.spaces import Box, Discrete
 
-from .layers import Activate, BlockLinear, Stack
+from .layers import Activate, BlockLinear, Stack, from_blocks, to_blocks
 from .senses import CHANNELS, LAYERS, Decoder, Encoder, Senses
 
 CODE = RawTwoHot(255, 20.0)
@@ -39,14 +39,13 @@ class BlockGRU(nn.Module):
     ) -> Float[Array, "batch deterministic"]:
         inputs = {"h": latent.h, "z": latent.z, "action": action}
         shared = jnp.concatenate([Stack(self.width, name=name)(x) for name, x in inputs.items()], -1)
-        h = latent.h.reshape(len(action), self.blocks, -1)
-        x = jnp.concatenate([h, jnp.repeat(shared[:, None], self.blocks, 1)], -1)
-        x = Activate(name="norm")(BlockLinear(h.shape[-1], name="hidden")(x).reshape(latent.h.shape))
-        reset, candidate, update = jnp.split(
-            BlockLinear(3 * h.shape[-1], name="gates")(x.reshape(h.shape)), 3, -1
-        )
+        h = to_blocks(latent.h, self.blocks)
+        x = jnp.concatenate([h, jnp.repeat(shared[None], self.blocks, 0)], -1)
+        x = Activate(name="norm")(from_blocks(BlockLinear(h.shape[-1], name="hidden")(x)))
+        gates = BlockLinear(3 * h.shape[-1], name="gates")(to_blocks(x, self.blocks))
+        reset, candidate, update = jnp.split(gates, 3, -1)
         gate = nn.sigmoid(update - 1)
-        return (gate * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - gate) * h).reshape(latent.h.shape)
+        return from_blocks(gate * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - gate) * h)
 
 
 class Networks(Config):
@@ -86,7 +85,7 @@ class Networks(Config):
         parts: dict[str, tuple[nn.Module, Any]] = {
             "core": (self._core, (latent, jnp.zeros((1, space.size), jnp.float32))),
             "prior": (self._prior, (latent.h,)),
-            "posterior": (self._posterior, (latent.h, embedding)),
+            "posterior": (self._posterior, (jnp.concatenate([latent.h, embedding], -1),)),
             "decoder": (self._decoder(senses), latent),
             "reward": (self._reward, latent),
             "continuation": (self._continuation, latent),
@@ -109,7 +108,9 @@ class Networks(Config):
         return self._mixed(self._apply(self._prior, params["prior"], h))
 
     def posterior(self, params: Params, h: Array, embedding: Array) -> Probabilities:
-        return self._mixed(self._apply(self._posterior, params["posterior"], h, embedding))
+        return self._mixed(
+            self._apply(self._posterior, params["posterior"], jnp.concatenate([h, embedding], -1))
+        )
 
     def sample(self, probabilities: Probabilities, uniform: Float[Array, "batch variables"]) -> Array:
         """z, by inverting each distribution function, with the gradient of the probabilities."""

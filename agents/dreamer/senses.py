@@ -11,7 +11,8 @@ from scst_jax.agents.layers import flatten
 from scst_jax.agents.two_hot import symlog
 from scst_jax.envs.config import ConfigError
 
-from .layers import Activate, BlockLinear, Resample, Stack, linear
+from .layers import Activate, BlockLinear, Stack, from_blocks, linear, to_blocks
+from .resampling import Images, Resample, in_cache
 
 CHANNELS = (2, 3, 4, 4)
 """At each halving of an image, in multiples of `depth`."""
@@ -55,11 +56,14 @@ class Encoder(nn.Module):
         if senses.vector is not None:
             parts.append(Stack(self.width, LAYERS, name="vector")(senses.vector))
         if senses.image is not None:
-            x = senses.image - 0.5
-            for index, multiple in enumerate(CHANNELS):
-                x = Activate(name=f"norm_{index}")(Resample(multiple * self.depth, name=f"conv_{index}")(x))
-            parts.append(x.reshape(len(x), -1))
+            parts.append(in_cache(self, Encoder._shrink, senses.image).reshape(len(senses.image), -1))
         return jnp.concatenate(parts, -1)
+
+    def _shrink(self, images: Images) -> Images:
+        x = images - 0.5
+        for index, multiple in enumerate(CHANNELS):
+            x = Activate(name=f"norm_{index}")(Resample(multiple * self.depth, name=f"conv_{index}")(x))
+        return x
 
 
 class Decoder(nn.Module):
@@ -74,17 +78,18 @@ class Decoder(nn.Module):
         vector = None if self.vector is None else Stack(self.width, LAYERS, self.vector, name="vector")(h, z)
         if self.image is None:
             return Senses(None, vector)
-        height, width, colours = self.image
+        height, width, _ = self.image
         grid, channels = (len(h), height // SHRINK, width // SHRINK), CHANNELS[-1] * self.depth
         cells = grid[1] * grid[2]
-        by_block = BlockLinear(cells * channels // self.blocks, name="from_h")(
-            h.reshape(len(h), self.blocks, -1)
-        )
-        from_h = by_block.reshape(len(h), self.blocks, cells, -1).swapaxes(1, 2).reshape(*grid, channels)
+        by_block = BlockLinear(cells * channels // self.blocks, name="from_h")(to_blocks(h, self.blocks))
+        from_h = from_blocks(by_block.reshape(self.blocks, len(h) * cells, -1)).reshape(*grid, channels)
         from_z = linear(cells * channels, "from_z")(Stack(2 * self.width, name="hidden")(z))
         x = Activate(name="norm")(from_h + from_z.reshape(from_h.shape))
+        return Senses(in_cache(self, Decoder._grow, x), vector)
+
+    def _grow(self, x: Images) -> Images:
         for index, multiple in enumerate(CHANNELS[-2::-1]):
             x = Activate(name=f"norm_{index}")(
                 Resample(multiple * self.depth, up=True, name=f"conv_{index}")(x)
             )
-        return Senses(nn.sigmoid(Resample(colours, up=True, name="output")(x).astype(jnp.float32)), vector)
+        return nn.sigmoid(Resample(self.image[-1], up=True, name="output")(x).astype(jnp.float32))
