@@ -101,11 +101,16 @@ def interaction(
     return interval((a - b) - (c - d), **options)
 
 
-def binomial(successes: Values, trials: int | None = None, *, confidence: float = 0.95) -> Estimate:
+def binomial(
+    successes: Values, trials: int | None = None, *, confidence: float = 0.95, drop_failed: bool = False
+) -> Estimate:
     """A proportion with its exact Clopper-Pearson interval, from a count and `trials`, or seeds' flags."""
     _require_confidence(confidence)
+    dropped = 0
     if trials is None:
-        flags = _by_seed(successes)
+        given = _by_seed(successes)
+        flags = _complete(given, drop_failed)
+        dropped = given.sizes["seed"] - flags.sizes["seed"]
         if not np.isin(flags, (0, 1)).all():
             raise ConfigError("Without `trials`, successes must be True or False for each seed.")
         count, trials = flags.sum("seed"), flags.sizes["seed"]
@@ -118,7 +123,8 @@ def binomial(successes: Values, trials: int | None = None, *, confidence: float 
     low = np.where(count == 0, 0, scipy.stats.beta.ppf(tail, count, trials - count + 1))
     high = np.where(count == trials, 1, scipy.stats.beta.isf(tail, count + 1, trials - count))
     share = count / trials if trials else count * np.nan
-    return Estimate(_plain(share), _plain(share.copy(data=low)), _plain(share.copy(data=high)), trials)
+    value, low, high = (_plain(share.copy(data=x)) for x in (share, low, high))
+    return Estimate(value, low, high, trials, dropped)
 
 
 def _bootstrap(

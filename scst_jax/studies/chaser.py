@@ -96,7 +96,7 @@ class ChaserStudy(Study):
                 "draws": 0,
                 "removed_dimensions": 2,  # Ten of 32 hold more variance than any control could match.
             },
-            "5 min",
+            "8 min",
         ),
         "paper": Preset({}, "6 days"),
     }
