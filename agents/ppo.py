@@ -5,27 +5,22 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import AutoReset, Draws, Episodes, where
-from scst_jax.envs.checks import check_shapes
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
-from scst_jax.envs.registry import as_env
 
-from .distributions import draw_noise
-from .episodes import evaluation, finished
-from .interventions import Batch, Intervention, Schedule, refuse, total
+from .interventions import Batch, Schedule, refuse, total
 from .layers import named
-from .learner import Actions, Agent, Metrics, Stream
+from .learner import Metrics, Stream
 from .minibatches import shuffles, take
 from .normalizer import Normalizer
 from .optimizer_states import hold, inherit
 from .parameters import graft, map_named, signature
-from .policies import FlaxPolicy, MLPPolicy, Output, Policy, merge_leading, repeat
+from .policies import merge_leading, repeat
+from .ppo_collecting import Collector
 from .ppo_data import Minibatch, PPOState, Trajectory
 from .ppo_losses import SquaredError, Standardize, clipped_surrogate
 from .returns import generalized_advantages
@@ -34,7 +29,7 @@ from .slices import averaged
 DEFAULT_RATE = 1e-3
 
 
-class PPO(Agent):
+class PPO(Collector):
     """PPO for discrete, continuous and route-then-control actions.
 
     The losses, the network and their coefficients default to Stable-Baselines3's. The batch defaults to its
@@ -42,14 +37,9 @@ class PPO(Agent):
     optimiser steps, so the learning rate is higher than its 3e-4.
     """
 
-    network: Policy = MLPPolicy()
-    """A `Policy`, or a flax module as `FlaxPolicy` describes."""
-    num_envs: Count = 16
-    rollout_steps: Count = 128
+    _: dataclasses.KW_ONLY
     epochs: Count = 4
     minibatches: Count = 4
-    sequence_length: Count = 1
-    """Minibatches are made of windows of this many steps. A policy with memory learns across no more."""
     cpu_slice: Count | None = None
     """On a CPU, average a minibatch's gradient over slices of at most this many windows, which stay in
     cache. The gradient is the same, unless a loss term couples samples."""
@@ -71,54 +61,22 @@ class PPO(Agent):
     value_loss: Callable[[Array, Array, Array], Array] = SquaredError()
     advantages: Callable[[Array], Array] | None = Standardize()
     """Applied to each epoch's advantages, of shape (minibatches, time, windows)."""
-    normalize_observations: bool = False
-    interventions: tuple[Intervention, ...] = ()
-    logged_info: tuple[str, ...] = ()
-    """Labels from the environment's `info` whose means over training steps join the metrics."""
-    eval_episodes: Count = 16
-    eval_actions: Actions = "sample"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "env", as_env(self.env))
-        if isinstance(self.network, nn.Module):
-            object.__setattr__(self, "network", FlaxPolicy(self.network))
 
     def validate(self) -> None:
-        if self.rollout_steps % self.sequence_length:
-            raise ConfigError(
-                f"sequence_length is {self.sequence_length}, but must divide "
-                f"rollout_steps, {self.rollout_steps}."
-            )
+        super().validate()
         if self._windows % self.minibatches:
             raise ConfigError(
                 f"minibatches is {self.minibatches}, but must divide the batch of {self._windows} "
                 "(num_envs * rollout_steps / sequence_length)."
-            )
-        if self.network.recurrent and self.sequence_length == 1 < self.rollout_steps:
-            raise ConfigError("The network has memory, which it cannot learn to use with sequence_length=1.")
-        moves_starts = any(each.uses("starts") for each in self.interventions)
-        if moves_starts and self.sequence_length == self.network.episode_length:
-            raise ConfigError(
-                f"With sequence_length={self.sequence_length}, {type(self.network).__name__} takes a "
-                "window to be an episode, but an intervention changes the starts. Set sequence_length=1."
             )
         if isinstance(self.optimizer, optax.GradientTransformation) and self.learning_rate != DEFAULT_RATE:
             raise ConfigError(
                 f"learning_rate is {self.learning_rate}, but a finished optimizer has its own rate. "
                 "Pass a function of the rate, such as optimizer=optax.adamw."
             )
-        check_shapes(self.env)
-        self.network.validate_for(self.env)
-        for intervention in self.interventions:
-            intervention.validate_for(self.env)
         refuse(
             self, self.interventions, "samples", "it has no replay. GroupWeights reweights its minibatches"
         )
-
-    @property
-    def steps_per_update(self) -> int:
-        return self.num_envs * self.rollout_steps
 
     @property
     def _windows(self) -> int:
@@ -141,9 +99,6 @@ class PPO(Agent):
         state, learned = self.learn(state, trajectory, iteration)
         return state, played | learned
 
-    def evaluate(self, state: PPOState, key: PRNGKeyArray) -> dict[str, Float[Array, ""]]:
-        return evaluation(self, state, key, self.eval_episodes, self.eval_actions)
-
     def adopt(self, state: PPOState, iteration: Int[Array, ""], parent: Self) -> PPOState:
         """Keep all that fits. Episodes restart only if their shapes have changed."""
         fresh = self._fresh(state.key)
@@ -163,7 +118,7 @@ class PPO(Agent):
         return self._with_slots(state, iteration)
 
     def _fresh(self, key: PRNGKeyArray) -> PPOState:
-        episodes = self._envs(self._schedule(jnp.int32(0))).reset(Stream.STARTS.key(key))
+        episodes = self._envs(jnp.int32(0)).reset(Stream.STARTS.key(key))
         example = jax.tree.map(lambda x: x[:1], episodes.observation)
         constants = self.network.init(Stream.NETWORK.key(key), example, self.env.action_space)
         params = constants.pop("params")
@@ -173,131 +128,13 @@ class PPO(Agent):
         return PPOState(params, constants, optimizer, normalizer, episodes, carry, (), key, jnp.int32(0))
 
     def _with_slots(self, state: PPOState, iteration: Int[Array, ""]) -> PPOState:
-        """Fill the slots of the interventions that have none yet."""
-
         def sample() -> Batch:
             _, trajectory, _ = self.collect(state, iteration)
             return self._batch(
                 state, state.params, trajectory, Stream.INTERVENTIONS.key(state.key, iteration)
             )
 
-        new = tuple(intervention.init(sample) for intervention in self.interventions[len(state.slots) :])
-        return state._replace(slots=state.slots + new)
-
-    # Acting
-
-    def initial_carry(self) -> PyTree:
-        return self.network.initial_carry_in(self.env)
-
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> PyTree:
-        return draw_noise(self.env.action_space, key, shape)
-
-    def policy(self, state: PPOState, observation: PyTree, carry: PyTree = ()) -> tuple[PyTree, Output]:
-        """The next carry, and the action distribution and value, for a batch of raw observations."""
-        return self._step(state, carry, _normalized(state, observation), self._schedule(state.iteration))
-
-    def act(
-        self, state: PPOState, carry: PyTree, observation: PyTree, noise: PyTree, actions: Actions = "sample"
-    ) -> tuple[PyTree, PyTree]:
-        carry, output = self.policy(state, observation, carry)
-        return carry, output.distribution.draw(noise, actions)
-
-    def activations(self, state: PPOState, carry: PyTree, observation: PyTree) -> dict[str, Array]:
-        variables = _variables(state, state.params)
-        return self.network.activations(
-            variables, carry, _normalized(state, observation), self.env.action_space
-        )
-
-    def _schedule(self, iteration: Int[Array, ""]) -> Schedule:
-        return Schedule(self.interventions, iteration, self.steps_per_update)
-
-    def _envs(self, schedule: Schedule) -> AutoReset:
-        return AutoReset(self.env, self.num_envs, functools.partial(schedule.starts, self.env))
-
-    def _step(
-        self, state: PPOState, carry: PyTree, seen: PyTree, schedule: Schedule
-    ) -> tuple[PyTree, Output]:
-        carry, output = self.network.step(_variables(state, state.params), carry, seen, self.env.action_space)
-        return carry, Output(schedule.distribution(output.distribution), output.value)
-
-    def collect(self, state: PPOState, iteration: Int[Array, ""]) -> tuple[PPOState, Trajectory, Metrics]:
-        """Act for `rollout_steps` steps in every environment."""
-        schedule, shape = self._schedule(iteration), (self.rollout_steps, self.num_envs)
-        envs = self._envs(schedule)
-
-        def values(carry: PyTree, observation: PyTree, wanted: Bool[Array, "..."] | None = None) -> Array:
-            def compute() -> Array:
-                return self._step(state, carry, _normalized(state, observation), schedule)[1].value
-
-            if wanted is None:
-                return compute()
-            return jax.lax.cond(wanted.any(), compute, lambda: jnp.zeros(wanted.size, jnp.float32))
-
-        def advance(now: tuple[Episodes, PyTree], inputs: tuple[Draws, PyTree]) -> tuple[Any, Any]:
-            (episodes, carry), (draws, noise) = now, inputs
-            seen = _normalized(state, episodes.observation)
-            carry, (distribution, value) = self._step(state, carry, seen, schedule)
-            action: Any = distribution.draw(noise)
-            following, ended, step = envs.step(episodes, action, draws)
-            transition = Trajectory(
-                seen,
-                jax.vmap(self.env.info)(episodes.state),
-                episodes.length == 0,
-                action,
-                distribution.log_prob(action),
-                value,
-                step.reward,
-                step.terminated,
-                step.truncated,
-                next_value=value
-                if self.network.separate_critic
-                else values(carry, step.observation, step.truncated),
-                carry=(),
-            )
-            carry = where(step.terminated | step.truncated, self.initial_carry(), carry)
-            return (following, carry), (transition, episodes.observation, ended._replace(state=()))
-
-        inputs = (
-            envs.draw(Stream.ENVIRONMENT.key(state.key, iteration), self.rollout_steps),
-            self.noise(Stream.ACTIONS.key(state.key, iteration), shape),
-        )
-        (episodes, carry), (trajectory, raw, ended), carries = self._scan(
-            advance, (state.episodes, state.carry), inputs
-        )
-
-        value, at_cut = trajectory.value, trajectory.next_value
-        if self.network.separate_critic:
-            value = values((), merge_leading(raw)).reshape(shape)
-            at_cut = values((), merge_leading(ended.observation), trajectory.truncated).reshape(shape)
-        following = jnp.concatenate([value[1:], values(carry, episodes.observation)[None]])
-        next_value = jnp.where(trajectory.truncated, at_cut, following)
-
-        metrics = finished(ended, trajectory.terminated | trajectory.truncated)
-        metrics |= self._logged(trajectory)
-        normalizer = state.normalizer and state.normalizer.update(merge_leading(raw))
-        state = state._replace(episodes=episodes, carry=carry, normalizer=normalizer, iteration=iteration)
-        return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
-
-    def _logged(self, trajectory: Trajectory) -> Metrics:
-        return {
-            f"train_{name}": named(trajectory.info, name, "info label").mean(dtype=jnp.float32)
-            for name in self.logged_info
-        }
-
-    def _scan(
-        self, advance: Callable[..., Any], start: tuple[Any, PyTree], inputs: PyTree
-    ) -> tuple[Any, ...]:
-        """Scan over the rollout, also keeping the policy's memory at the start of each window."""
-        if not self.network.recurrent:
-            return *jax.lax.scan(advance, start, inputs), ()
-
-        def window(now: tuple[Episodes, PyTree], inputs: PyTree) -> tuple[Any, Any]:
-            later, outputs = jax.lax.scan(advance, now, inputs)
-            return later, (outputs, now[1])
-
-        inputs = jax.tree.map(lambda x: x.reshape(-1, self.sequence_length, *x.shape[1:]), inputs)
-        end, (outputs, carries) = jax.lax.scan(window, start, inputs)
-        return end, merge_leading(outputs), carries
+        return self._fill_slots(state, sample)
 
     # Learning
 
@@ -362,7 +199,7 @@ class PPO(Agent):
         """The objective on one minibatch, and its metrics."""
         t = minibatch.trajectory
         distribution, value = self.network.unroll(
-            _variables(state, params), t.carry, t.observation, t.first, self.env.action_space
+            state.variables(params), t.carry, t.observation, t.first, self.env.action_space
         )
         distribution = schedule.distribution(distribution)
         log_ratio = distribution.log_prob(merge_leading(t.action)) - t.log_prob.ravel()
@@ -384,7 +221,7 @@ class PPO(Agent):
     def _batch(self, state: PPOState, params: PyTree, trajectory: Trajectory, key: PRNGKeyArray) -> Batch:
         def layer(name: str, params: PyTree, seen: PyTree) -> Array:
             carry = repeat(self.initial_carry(), len(jax.tree.leaves(seen)[0]))
-            variables = _variables(state, params)
+            variables = state.variables(params)
             return named(self.network.activations(variables, carry, seen, self.env.action_space), name)
 
         observation, info = merge_leading((trajectory.observation, trajectory.info))
@@ -396,11 +233,3 @@ class PPO(Agent):
         if isinstance(self.optimizer, optax.GradientTransformation):
             return self.optimizer
         return self.optimizer(self.learning_rate)
-
-
-def _variables(state: PPOState, params: PyTree) -> dict[str, PyTree]:
-    return {"params": params, **state.constants}
-
-
-def _normalized(state: PPOState, observation: PyTree) -> PyTree:
-    return observation if state.normalizer is None else state.normalizer(observation)

@@ -25,6 +25,12 @@ class PPOState(NamedTuple):
     iteration: Int[Array, ""]
     """The latest update, which tells evaluation what interventions are on."""
 
+    def variables(self, params: PyTree) -> dict[str, PyTree]:
+        return {"params": params, **self.constants}
+
+    def normalized(self, observation: PyTree) -> PyTree:
+        return observation if self.normalizer is None else self.normalizer(observation)
+
 
 class Trajectory(NamedTuple):
     observation: PyTree

@@ -1,6 +1,6 @@
 """What the learners that replay have in common."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,15 +11,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Step
-from scst_jax.envs.batch import AutoReset, Episodes
-from scst_jax.envs.checks import check_shapes
+from scst_jax.envs.batch import Episodes
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
-from scst_jax.envs.registry import as_env
 
-from .episodes import evaluation
-from .interventions import Batch, Intervention, Losses, Schedule, refuse, total
+from .interactive import Interactive
+from .interventions import Batch, Losses, Schedule, refuse, total
 from .layers import named
-from .learner import Actions, Agent, Average, Metrics, Stream
+from .learner import Actions, Average, Metrics, Stream
 from .optimizer_states import hold
 from .parameters import signature
 from .pfo import PFO
@@ -119,38 +117,30 @@ def sound_reward(observation: PyTree, reward: Float[Array, " envs"]) -> Float[Ar
     return jnp.where(sound, reward.mean(), jnp.nan)
 
 
-class ReplayAgent(Agent):
+class ReplayAgent(Interactive):
     """An update is one step in every environment, and then any gradient steps that are due.
 
     Its state has a `model`, a `replay`, the interventions' `slots` and the seed's `key`.
     """
 
-    num_envs: Count = 1
+    _: dataclasses.KW_ONLY
     buffer_size: Count = 1_000_000
     """Steps, over all environments."""
     batch_size: Count = 256
     learning_rate: NonNegative = 3e-4
     discount: Fraction = 0.99
-    interventions: tuple[Intervention, ...] = ()
-    eval_episodes: Count = 10
     eval_actions: Actions = "mean"
 
     fixed_in_forks: ClassVar[tuple[str, ...]] = ("num_envs",)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "env", as_env(self.env))
-
     def validate(self) -> None:
-        check_shapes(self.env)
+        super().validate()
         if not (least := self.sequence_length * self.num_envs) <= self.buffer_size <= MOST_TRANSITIONS:
             raise ConfigError(
                 f"buffer_size is {self.buffer_size:,}, but must be from {least:,} to {MOST_TRANSITIONS:,}."
             )
-        for intervention in self.interventions:
-            intervention.validate_for(self.env)
-            if isinstance(intervention, PFO):
-                raise ConfigError(f"PFO restrains PPO's epochs, and does not apply to {type(self).__name__}.")
+        if any(isinstance(intervention, PFO) for intervention in self.interventions):
+            raise ConfigError(f"PFO restrains PPO's epochs, and does not apply to {type(self).__name__}.")
         refuse(self, self.interventions, "distribution", "its policy has a fixed form")
 
     # What a subclass defines
@@ -178,9 +168,6 @@ class ReplayAgent(Agent):
     def steps_per_update(self) -> int:
         return self.num_envs
 
-    def evaluate(self, state: Any, key: PRNGKeyArray) -> Scalars:
-        return evaluation(self, state, key, self.eval_episodes, self.eval_actions)
-
     def adopt(self, state: Any, iteration: Int[Array, ""], parent: Self) -> Any:
         """Keep the latest rows that fit the replay. The policy's memory restarts if its shape has changed."""
         for name in self.fixed_in_forks:
@@ -199,14 +186,6 @@ class ReplayAgent(Agent):
 
     def _empty_replay(self, row: PyTree) -> Replay:
         return Replay.empty(row, -(-self.buffer_size // self.num_envs))
-
-    def _schedule(self, iteration: Int[Array, ""]) -> Schedule:
-        return Schedule(self.interventions, iteration, self.steps_per_update)
-
-    def _envs(self, iteration: Int[Array, ""]) -> AutoReset:
-        return AutoReset(
-            self.env, self.num_envs, functools.partial(self._schedule(iteration).starts, self.env)
-        )
 
     def _step_envs(
         self, episodes: Episodes, action: Array, seed_key: PRNGKeyArray, iteration: Int[Array, ""]
@@ -233,5 +212,4 @@ class ReplayAgent(Agent):
                 rows = jax.lax.scan(self._explore, state._replace(replay=None), steps)[1]
             return self._batch(state, merge_leading(rows), key)
 
-        new = tuple(intervention.init(sample) for intervention in self.interventions[len(state.slots) :])
-        return state._replace(slots=state.slots + new)
+        return self._fill_slots(state, sample)
