@@ -96,7 +96,8 @@ def losses(params, slow, rows, draws, classes, discrete, discount=1 - 1 / 333):
     """Each term as (time, batch), and the new percentiles."""
     arrival, terms, states = rows.arrival, [], []
     length, batch = arrival.first[1:].shape
-    h, z = np.float64(rows.latent.h[0]), np.eye(classes)[rows.latent.z[0]].reshape(batch, -1)
+    h = np.float64((np.uint32(rows.latent.h[0]) << 16).view(np.float32))
+    z = np.eye(classes)[rows.latent.z[0]].reshape(batch, -1)
     actions = np.eye(draws.actions.shape[-1])[rows.action] if discrete else rows.action
     for t in range(1, length + 1):
         seen, kept = {name: x[t] for name, x in arrival.observation.items()}, ~arrival.first[t, :, None]

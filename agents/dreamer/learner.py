@@ -1,12 +1,12 @@
 """DreamerV3's loop: act, store, and learn from replayed windows at a fixed ratio."""
 
 import fractions
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, BFloat16, Float, Int, PRNGKeyArray, PyTree, UInt8
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt16
 
 from scst_jax.agents.distributions import draw_noise
 from scst_jax.agents.episodes import finished
@@ -29,8 +29,18 @@ from .windows import Windows
 class Stored(NamedTuple):
     """A latent state as replay keeps it."""
 
-    h: BFloat16[Array, "*batch deterministic"]
+    h: UInt16[Array, "*batch deterministic"]
+    """The bits of a bfloat16. A CPU would widen the whole replay to write one row of that type."""
     z: UInt8[Array, "*batch variables"]
+
+    @classmethod
+    def of(cls, latent: Latent, network: Networks) -> Self:
+        z = latent.z.reshape(*latent.z.shape[:-1], network.variables, -1)
+        return cls(latent.h.astype(jnp.bfloat16).view(jnp.uint16), z.argmax(-1).astype(jnp.uint8))
+
+    def restored(self, network: Networks) -> Latent:
+        z = jax.nn.one_hot(self.z, network.classes, dtype=jnp.float32)
+        return Latent(self.h.view(jnp.bfloat16).astype(jnp.float32), z.reshape(*z.shape[:-2], -1))
 
 
 class Row(NamedTuple):
@@ -119,7 +129,7 @@ class DreamerV3(ReplayAgent):
             params, Slow(params["critic"], jnp.zeros(2, jnp.float32)), {"all": self._optimizer.init(params)}
         )
         arrival, carry = self._opening(episodes), repeat(self.initial_carry(), self.num_envs)
-        row = Row(arrival, repeat(self.space.example(), self.num_envs), self._stored(carry.latent))
+        row = Row(arrival, repeat(self.space.example(), self.num_envs), Stored.of(carry.latent, self.network))
         state = DreamerState(model, self._empty_replay(row), jnp.int32(0), episodes, arrival, carry, (), key)
         return self._with_slots(state, None)
 
@@ -244,17 +254,13 @@ class DreamerV3(ReplayAgent):
                 jnp.where(last, named(info, name, "info label"), 0).sum(), last.sum()
             )
         state = state._replace(episodes=episodes, arrival=arrival, carry=kept)
-        return state, Row(now, action, self._stored(carry.latent)), metrics
+        return state, Row(now, action, Stored.of(carry.latent, self.network)), metrics
 
     def _explore(self, state: DreamerState, iteration: Int[Array, ""]) -> tuple[DreamerState, Row]:
         return self._collect(state, iteration)[:2]
 
     def _shown(self, rows: Row) -> tuple[PyTree, dict[str, Array]]:
         return rows.arrival.observation, rows.arrival.info
-
-    def _stored(self, latent: Latent) -> Stored:
-        z = latent.z.reshape(*latent.z.shape[:-1], self.network.variables, -1)
-        return Stored(latent.h.astype(jnp.bfloat16), z.argmax(-1).astype(jnp.uint8))
 
     # Learning
 
@@ -292,7 +298,7 @@ class DreamerV3(ReplayAgent):
             optax.incremental_update(model.params["critic"], model.slow.critic, self.slow_rate), percentiles
         )
         fresh = jax.tree.map(
-            lambda x: x.reshape(self.batch_length, self.batch_size, -1), self._stored(latents)
+            lambda x: x.reshape(self.batch_length, self.batch_size, -1), Stored.of(latents, self.network)
         )
         stored = Replay(state.replay.rows.latent).write(starts + self.num_envs, fresh).rows
         return (model._replace(slow=slow), stored, windows.served), means | metrics
@@ -303,8 +309,7 @@ class DreamerV3(ReplayAgent):
         """Every loss on windows of rows, whose first gives only a state to start from and an action."""
         network, objective = self.network, self.objective
         steps = jax.tree.map(lambda x: x[1:], rows.arrival)
-        z = jax.nn.one_hot(rows.latent.z[0], network.classes, dtype=jnp.float32)
-        start = Latent(rows.latent.h[0].astype(jnp.float32), z.reshape(len(z), -1))
+        start = jax.tree.map(lambda x: x[0], rows.latent).restored(network)
         draws = objective.draw(network, self.space, key, steps.first.shape)
         actions = as_vector(rows.action[:-1], self.space)
         world, latents = objective.world(network, params, self.discount, start, actions, steps, draws)

@@ -144,9 +144,12 @@ class Networks(Config):
         return (1 - self.uniform_mix) * probabilities + self.uniform_mix / self.classes
 
     def _apply(self, module: nn.Module, params: PyTree, *inputs: Any) -> Any:
-        """Parameters, distributions and the optimiser stay in float32, whatever the layers compute in."""
+        """Parameters, norms and distributions stay in float32, whatever the layers compute in."""
         dtype = self.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
-        params, inputs = jax.tree.map(lambda x: x.astype(dtype), (params, inputs))
+        params, inputs = jax.tree.map_with_path(
+            lambda path, x: x if path[-1] == jax.tree_util.DictKey("scale") else x.astype(dtype),
+            (params, inputs),
+        )
         return jax.tree.map(lambda x: x.astype(jnp.float32), module.apply({"params": params}, *inputs))
 
     @property

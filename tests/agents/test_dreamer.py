@@ -38,6 +38,15 @@ def test_size12m_has_the_published_size_and_a_compact_replay():
     assert nbytes(state.replay) < 18e9
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_an_update_touches_only_its_own_rows_of_the_replay():
+    learner = small_dreamer(Corridor(), buffer_size=1_000_003)
+    state = jax.eval_shape(learner.init, jax.random.key(0))
+    program = jax.jit(learner.update, donate_argnums=0).lower(state, np.int32(0)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < nbytes(state.replay.rows.latent) / 10
+
+
 def fixed_case(env):
     """Weights far from their start, and windows that cross episodes."""
     learner, rng = (
@@ -69,7 +78,8 @@ def fixed_case(env):
         rng.integers(0, 2, shape) if isinstance(env, Corridor) else np.float32(rng.normal(size=(*shape, 2)))
     )
     latent = Stored(
-        rng.normal(size=(*shape, 8)).astype(jnp.bfloat16), rng.integers(0, 3, (*shape, 2), np.uint8)
+        rng.normal(size=(*shape, 8)).astype(jnp.bfloat16).view(np.uint16),
+        rng.integers(0, 3, (*shape, 2), np.uint8),
     )
     return (
         learner,
