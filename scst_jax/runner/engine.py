@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from scst_jax.agents.learner import Learner
+from scst_jax.envs.batch import nbytes
 
 from . import hosts
 from .blocks import Block, Group, Task, make_groups, prepare, running
@@ -28,6 +29,8 @@ CHUNK_SECONDS = 0.3
 """How long a compiled call aims to last, and so how soon an interrupt is seen."""
 ROWS = 64
 """The most evaluations in one chunk."""
+QUICK_SAVE_BYTES = 2**28
+"""A block of n times this size waits n times as long between saves, or it would do little else."""
 
 
 class Outcome(NamedTuple):
@@ -150,6 +153,7 @@ class _Trainer:
         own = arrays, block.stack([self.tally(group, history) for history in histories])
         rows = [list(history.rows) for history in histories]
         updates, marks = histories[0].updates, plan.marks(block.lanes[0])
+        patience = max(1, nbytes(arrays) / QUICK_SAVE_BYTES)
         saved_at, over = time.monotonic(), False
 
         while not over:
@@ -171,7 +175,7 @@ class _Trainer:
                 lane_rows.extend(more)
             updates = last
             over = updates == marks[-1] or self.stop.is_set()
-            if over or (self.period is not None and now - saved_at >= self.period):
+            if over or (self.period is not None and now - saved_at >= patience * self.period):
                 saved_at = now
                 for lane, before, lane_rows, (arrays, tally) in zip(
                     block.lanes, histories, rows, block.unstack(own), strict=True
