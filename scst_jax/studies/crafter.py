@@ -16,7 +16,7 @@ from scst_jax.agents.dreamer.learner import DreamerState
 from scst_jax.agents.episodes import episode_returns
 from scst_jax.envs.checks import random_actions
 from scst_jax.envs.config import ConfigError, Count, Fraction
-from scst_jax.envs.craftax_adapter import ACHIEVEMENTS, Craftax
+from scst_jax.envs.craftax_adapter import ACHIEVEMENTS, TIERS, Craftax
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.rollouts import rollout
 
@@ -64,9 +64,10 @@ class CrafterStudy(Study):
             "2 min, nearly all compilation",
         ),
         "quick": Preset(
-            {"seeds": 2, "steps": 100_000, "evaluations": 10, "dreamer.network": SIZES["tiny"]}
+            {"seeds": 1, "steps": 120_000, "evaluations": 10, "episodes": 128, "clips": 16}
+            | {"dreamer.network": SIZES["size1m"]}
             | {"dreamer.batch_size": 8, "dreamer.batch_length": 16, "dreamer.train_ratio": 16}
-            | {"dreamer.learning_rate": 1e-3, "dreamer.warmup_updates": 100},
+            | {"dreamer.learning_rate": 4e-4, "dreamer.warmup_updates": 100},
             "an hour or two",
         ),
         "paper": Preset({}, "an accelerator's work: 1 EFLOP in all, and 17 GB of replay for each of 6 runs"),
@@ -110,6 +111,7 @@ class CrafterStudy(Study):
                 "episodes": (metrics["train_episodes"] * steps).round(),
                 "return": metrics["train_return"],
                 "random_return": measured["random_return"],
+                "tier_share": ((MIXING, "seed", "tier"), measured["tier_share"].values),
                 "error": ((MIXING, "seed", "ahead"), measured["error"].values),
                 "repeat_error": ((MIXING, "seed", "ahead"), measured["repeat_error"].values),
                 "forecast": ((MIXING, *PICTURE), measured["shown"].isel(seed=0).values),
@@ -118,7 +120,7 @@ class CrafterStudy(Study):
                     clips.frames[self.history :, 0].astype(np.int16),
                 ),  # netCDF 3 has no unsigned bytes.
             },
-            {"ahead": range(1, self.horizon + 1)},
+            {"ahead": range(1, self.horizon + 1), "tier": list(TIERS)},
         )
         return results.rename({MIXING: "arm"}).assign_coords(arm=list(ARMS))
 
@@ -154,7 +156,9 @@ def _measure(
         return random_actions(dreamer.space, jax.random.fold_in(action_key, time), chosen.shape)
 
     key, action_key = jax.random.split(key)
+    tiers = state.replay.rows.arrival.info["tier"].ravel()  # The study fills its replay.
     return {
+        "tier_share": jnp.bincount(tiers, length=len(TIERS)) / len(tiers),
         "error": error(forecast),
         "repeat_error": error(frames[history - 1] / 255),
         "shown": (255 * forecast[:, 0]).round().astype(jnp.int16),

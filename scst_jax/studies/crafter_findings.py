@@ -57,6 +57,10 @@ def tables(results: xr.Dataset) -> Iterator[Table]:
     rates = 100 * success_rates(results).isel(step=-1).mean("seed", skipna=False)
     rows = [[name, *map(number, rates.sel(achievement=name).values)] for name in rates["achievement"].values]
     yield Table("Training episodes with each achievement, %", ["achievement", *ARMS], rows)
+    shares = 100 * results["tier_share"].mean("seed", skipna=False)
+    rows = [[name, *map(number, shares.sel(tier=name).values)] for name in shares["tier"].values]
+    note = "While replay holds a single tier, the two arms are the same."
+    yield Table("Steps of the final replay in each tier, %", ["tier", *ARMS], rows, note)
 
 
 def figures(results: xr.Dataset) -> Iterator[Picture]:
