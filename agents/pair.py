@@ -136,6 +136,7 @@ class PairPPO(PPO):
 
         The seats in `random` act uniformly at random. If `forgetful`, memory is cleared before every step.
         """
+        state = jax.device_put(state)  # A run's states are NumPy's, which a `vmap` in a `scan` cannot hold.
         start_key, noise_key = jax.random.split(key)
         arenas, _ = jax.vmap(self.env.reset)(jax.random.split(start_key, episodes))
         noise = self.noise(noise_key, (self.env.length, len(ROLES), episodes))

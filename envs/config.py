@@ -92,8 +92,8 @@ def parts(node: Any) -> dict[str, Any]:
 
 def override(config: C, changes: Mapping[str, Any]) -> C:
     """A copy with the fields at dotted paths replaced: `{"env.delta": 0.3, "interventions.0.floor": 0.1}`."""
-    for path, value in changes.items():
-        config = _assign(config, str(path).split("."), value, type(config).__name__)
+    for path in sorted(changes, key=lambda path: str(path).count(".")):  # A whole part, then its fields.
+        config = _assign(config, str(path).split("."), changes[path], type(config).__name__)
     return config
 
 

@@ -89,7 +89,7 @@ class DreamerV3(ReplayAgent):
     warmup_updates: Natural = 1_000
     """The learning rate rises from 0 over this many."""
     gradient_clip: NonNegative = 0.3
-    """Each tensor's gradient is limited to this share of its own norm."""
+    """Each tensor's gradient is limited to this share of its own norm. 0 sets no limit."""
     discount: Fraction = 1 - 1 / 333
     slow_rate: Fraction = 0.02
     logged_outcomes: tuple[str, ...] = ()
@@ -208,6 +208,8 @@ class DreamerV3(ReplayAgent):
         the step after the last observation, and the last is of the step after the last action.
         """
         seen, batch = jax.tree.leaves(observations)[0].shape[:2]
+        if len(actions) < seen:
+            raise ConfigError(f"There are {len(actions)} actions, but each of {seen} observations needs one.")
         senses, start = Senses.of(merge_leading(observations)), repeat(self.initial_carry(), batch)
         actions = (
             self.space.to_unit(actions) if isinstance(self.space, Box) else as_vector(actions, self.space)
@@ -325,7 +327,8 @@ class DreamerV3(ReplayAgent):
 
         def clip(gradient: Array, param: Any) -> Array:
             limit = self.gradient_clip * jnp.maximum(jnp.linalg.vector_norm(param), 1e-3)
-            return gradient / jnp.maximum(jnp.linalg.vector_norm(gradient) / limit, 1)
+            norm = jnp.linalg.vector_norm(gradient)
+            return gradient * jnp.where((limit > 0) & (norm > limit), limit / norm, 1)
 
         def rate(count: Any) -> Any:
             return self.learning_rate * (

@@ -147,7 +147,9 @@ class Networks(Config):
         """Parameters, norms and distributions stay in float32, whatever the layers compute in."""
         dtype = self.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
         params, inputs = jax.tree.map_with_path(
-            lambda path, x: x if path[-1] == jax.tree_util.DictKey("scale") else x.astype(dtype),
+            lambda path, x: jnp.asarray(
+                x, "float32" if path[-1] == jax.tree_util.DictKey("scale") else dtype
+            ),
             (params, inputs),
         )
         return jax.tree.map(lambda x: x.astype(jnp.float32), module.apply({"params": params}, *inputs))

@@ -1,4 +1,4 @@
-"""The encoder and decoder. Arrays of bytes with three axes are images, and all else is one vector."""
+"""The encoder and decoder. Bytes of at least 16 x 16 x 1 are an image, and all else is one vector."""
 
 from typing import NamedTuple, Self
 
@@ -31,14 +31,15 @@ class Senses(NamedTuple):
     @classmethod
     def of(cls, observation: PyTree) -> Self:
         def is_image(leaf: Array) -> bool:
-            return leaf.dtype == jnp.uint8 and leaf.ndim == 4
+            return leaf.dtype == jnp.uint8 and leaf.ndim == 4 and min(leaf.shape[1:3]) >= SHRINK
 
         images = list(filter(is_image, jax.tree.leaves(observation)))
         rest = jax.tree.map(lambda leaf: None if is_image(leaf) else leaf, observation)
         sizes = sorted({image.shape[1:3] for image in images})
         if len(sizes) > 1 or any(side % SHRINK for size in sizes for side in size):
             raise ConfigError(
-                f"The images have the sizes {sizes}, but need one, with sides that {SHRINK} divides."
+                f"The images have the sizes {sizes}, but need one, with sides that {SHRINK} divides. "
+                "Pad them, or cast one to another type to use it as a vector."
             )
         return cls(
             jnp.concatenate(images, -1).astype(jnp.float32) / 255 if images else None,

@@ -70,7 +70,11 @@ class CrafterStudy(Study):
             | {"dreamer.learning_rate": 4e-4, "dreamer.warmup_updates": 100},
             "an hour or two",
         ),
-        "paper": Preset({}, "an accelerator's work: 1 EFLOP in all, and 17 GB of replay for each of 6 runs"),
+        "paper": Preset(
+            {},
+            "5 weeks, so use an accelerator. Each of 6 runs has 17 GB of replay, "
+            "and needs 34 GB more on the host and 34 GB of disk",
+        ),
     }
     swept: ClassVar = {
         "dreamer.interventions": "Use mixing",

@@ -134,6 +134,77 @@ def test_each_loss_reaches_only_its_own_parameters():
         )
 
 
+@pytest.mark.slow
+def test_each_divergence_holds_its_target_still():
+    """One step from a stored state, so that the posterior's weights can act only as the target."""
+    learner, params, _, rows = fixed_case(Slide())
+    learner, rows = learner.replace(**{"objective.free_nats": 0}), jax.tree.map(lambda x: x[:2], rows)
+    steps = jax.tree.map(lambda x: x[1:], rows.arrival)
+    start = jax.tree.map(lambda x: jnp.asarray(x[0]), rows.latent).restored(learner.network)
+    draws = learner.objective.draw(learner.network, learner.space, jax.random.key(1), (1, 3))
+
+    def divergences(params):
+        losses = learner.objective.world(learner.network, params, 0.9, start, rows.action[:1], steps, draws)[
+            0
+        ]
+        return jnp.stack([losses["dynamics"].sum(), losses["representation"].sum()])
+
+    found = jax.jit(jax.jacrev(divergences))(params)
+    moved = {part: found[part]["output"]["kernel"].any((1, 2)).tolist() for part in ("prior", "posterior")}
+    assert moved == {"prior": [True, False], "posterior": [False, True]}
+
+
+@pytest.mark.slow
+def test_a_gradient_step_refreshes_its_rows_the_slow_critic_and_the_queue():
+    learner = small_dreamer(Slide(), batch_size=1, warmup_updates=0)
+    state = jax.jit(learner.init)(jax.random.key(0))
+    rows = jax.jit(lambda state: jax.lax.scan(learner._explore, state, jnp.arange(16))[1])(state)
+    marked = rows.latent._replace(z=jnp.full_like(rows.latent.z, 9))
+    state = state._replace(replay=Replay(rows._replace(latent=marked)), served=jnp.int32(1))
+    (model, stored, served), _ = jax.jit(learner.learn)(state, state.params, 15, 0)
+    assert np.flatnonzero(stored.z[:, 0, 0] != 9).tolist() == [
+        5,
+        6,
+        7,
+    ]  # The second window, less its context.
+    assert served == 2
+    slow, before, after = (
+        each["output"]["bias"] for each in (model.slow.critic, state.params["critic"], model.params["critic"])
+    )
+    assert np.any(after != before)
+    np.testing.assert_allclose(slow, 0.98 * before + 0.02 * after, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_each_forecast_follows_from_the_actions_before_it():
+    learner, params, _, rows = fixed_case(Slide())
+    seen, actions = jax.tree.map(lambda x: x[:2], rows.arrival.observation), np.clip(rows.action[:5], -1, 1)
+    forecast = jax.jit(lambda actions: learner.forecast(params, seen, actions, jax.random.key(0)).vector)
+    for step in range(5):
+        changed = forecast(actions * np.where(np.arange(5) == step, -1, 1)[:, None, None]) != forecast(
+            actions
+        )
+        assert changed.any((1, 2)).tolist() == [step <= 1 + ahead for ahead in range(4)]
+    with pytest.raises(ConfigError, match="each of 2 observations needs one"):
+        learner.forecast(params, seen, actions[:1], jax.random.key(0))
+
+
+@pytest.mark.slow
+def test_bfloat16_gives_nearly_the_same_world_losses():
+    learner, _, _, rows = fixed_case(Slide())
+    senses = Senses.of(jax.tree.map(lambda x: x[0, :1], rows.arrival.observation))
+    params = jax.jit(lambda key: learner.network.init(key, senses, learner.space))(jax.random.key(0))
+    slow = Slow(params["critic"], np.float32([0, 0]))
+    wide, narrow = (
+        jax.jit(learner.replace(**{"network.dtype": dtype}).losses)(params, slow, rows, jax.random.key(1))[0]
+        for dtype in ("float32", "bfloat16")
+    )
+    for name in ("reconstruction", "continuation", "dynamics"):
+        assert narrow[name].dtype == np.float32
+        np.testing.assert_allclose(narrow[name].mean(), wide[name].mean(), rtol=0.05)
+    assert np.any(narrow["reconstruction"] != wide["reconstruction"])
+
+
 def test_the_optimiser_is_laprop_after_adaptive_clipping():
     optimizer, rng = small_dreamer()._optimizer, np.random.default_rng(0)
     param = np.float32([3, 4])
@@ -147,6 +218,13 @@ def test_the_optimiser_is_laprop_after_adaptive_clipping():
         np.testing.assert_allclose(
             update, -1e-2 * min(1, (step - 1) / 2) * momentum / (1 - 0.9**step), rtol=1e-4
         )
+
+
+def test_a_gradient_clip_of_zero_sets_no_limit():
+    optimizer, param = small_dreamer(gradient_clip=0, warmup_updates=0)._optimizer, np.float32([3, 4])
+    np.testing.assert_allclose(
+        optimizer.update(np.float32([0, 9]), optimizer.init(param), param)[0], [0, -0.01], 1e-4
+    )
 
 
 @pytest.mark.parametrize(("envs", "ratio", "first"), [(1, 512, 1_087), (4, 128, 319), (16, 96, 127)])
