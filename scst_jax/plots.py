@@ -1,7 +1,7 @@
 """Curves and per-seed dots, with seed-bootstrap intervals."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from scst_jax import stats
+from scst_jax.envs.config import ConfigError, unknown
 
 COLORS = ("#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#7F7F7F", "#000000")
 """Okabe and Ito's palette, which colour-blind readers can tell apart."""
@@ -34,10 +35,19 @@ def conditions(values: Any) -> Iterator[tuple[str, Any]]:
 
 
 def curves(
-    metric: xr.DataArray, ax: Axes | None = None, *, each_seed: bool = False, legend: bool = True
+    metric: xr.DataArray,
+    ax: Axes | None = None,
+    *,
+    against: Hashable = None,
+    each_seed: bool = False,
+    legend: bool = True,
 ) -> Axes:
-    """A metric against steps, for each condition: the mean with its 95% band, or a line for each seed."""
+    """A metric against steps, for each condition: the mean with its 95% band, or a line for each seed.
+
+    `against` names an arm or a swept value. The others are then drawn as paired differences from it.
+    """
     ax = ax or _new_axes()
+    metric = _paired(metric, against, ax)
     styles = itertools.cycle(itertools.product(("-", "--", ":"), COLORS))
     for (name, values), (dash, color) in zip(conditions(metric), styles, strict=False):
         values = values.dropna("step", how="all")
@@ -60,9 +70,19 @@ def curves(
     return ax
 
 
-def dots(values: xr.DataArray, ax: Axes | None = None, *, reported: dict[str, float] | None = None) -> Axes:
-    """For each condition: a dot for each seed, the mean with its 95% interval, and any reported mean."""
+def dots(
+    values: xr.DataArray,
+    ax: Axes | None = None,
+    *,
+    against: Hashable = None,
+    reported: dict[str, float] | None = None,
+) -> Axes:
+    """For each condition: a dot for each seed, the mean with its 95% interval, and any reported mean.
+
+    Values that still have steps are taken at the last. `against` is as in `curves`.
+    """
     ax, names = ax or _new_axes(), []
+    values = _paired(values.isel(step=-1) if "step" in values.dims else values, against, ax)
     for index, ((name, each), color) in enumerate(zip(conditions(values), itertools.cycle(COLORS))):
         names.append(name)
         ax.scatter(index + np.linspace(-0.3, 0.0, each.size), each, s=9, color=color, alpha=0.5, linewidths=0)
@@ -75,6 +95,21 @@ def dots(values: xr.DataArray, ax: Axes | None = None, *, reported: dict[str, fl
     ax.set_xticks(range(len(names)), names)
     ax.set_ylabel(str(values.name or ""))
     return ax
+
+
+def _paired(values: xr.DataArray, control: Hashable, ax: Axes) -> xr.DataArray:
+    if control is None:
+        return values
+    labels = {str(dim): values[dim].values.tolist() for dim in values.dims if dim not in ("seed", "step")}
+    dims = [dim for dim, along in labels.items() if control in along]
+    if not dims:
+        raise unknown("arm or swept value", control, map(str, itertools.chain(*labels.values())))
+    if len(dims) > 1:
+        raise ConfigError(
+            f"{control!r} is a value of {' and '.join(dims)}. Plot stats.differences along one."
+        )
+    ax.axhline(0, color="black", linewidth=0.6)
+    return stats.differences(values, control, dims[0])
 
 
 def _new_axes() -> Axes:

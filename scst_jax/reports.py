@@ -1,7 +1,6 @@
 """`summary.json`, figures and a self-contained `report.html`."""
 
 import base64
-import importlib.resources
 import io
 import json
 import math
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+import xarray as xr
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -20,6 +20,9 @@ from scst_jax.runner.run import Run
 
 SUMMARY, REPORT, FIGURES = "summary.json", "report.html", "figures"
 MOST_CURVES = 24
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("scst_jax", ""), autoescape=True, undefined=jinja2.StrictUndefined
+)
 
 
 class Table(NamedTuple):
@@ -27,6 +30,9 @@ class Table(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+
+    def _repr_html_(self) -> str:
+        return TEMPLATES.get_template("table.html").render(table=self)
 
 
 class Picture(NamedTuple):
@@ -79,19 +85,17 @@ def write_report(
             kind, data = picture.image()
             directory.write(folder / FIGURES / f"{picture.name}.{kind}", data)
             images.append((kind, base64.b64encode(data).decode(), picture.caption))
-    source = importlib.resources.files("scst_jax").joinpath(REPORT).read_text("utf-8")
-    page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    text = page.render(
+    text = TEMPLATES.get_template(REPORT).render(
         title=title, lead=lead, tables=tables, images=images, config=json.dumps(config, indent=1)
     )
     directory.write(folder / REPORT, text)
 
 
-def final_metrics(run: Run) -> list[dict[str, Any]]:
+def final_metrics(metrics: xr.Dataset) -> list[dict[str, Any]]:
     """Each metric's mean and interval at the last step, for each condition."""
     finals = []
-    for condition, metrics in plots.conditions(run.metrics.isel(step=-1)):
-        for name, values in metrics.items():
+    for condition, last in plots.conditions(metrics.isel(step=-1)):
+        for name, values in last.items():
             if values.notnull().any() or name == "eval_return":
                 value, low, high, seeds, dropped = stats.interval(values, resamples=2000, drop_failed=True)
                 estimate = {"mean": value, "interval": [low, high], "seeds": seeds, "left_out": dropped}
@@ -109,6 +113,14 @@ def final_table(finals: Sequence[dict[str, Any]]) -> Table:
     return Table("At the last step", columns[skip:], [row[skip:] for row in rows])
 
 
+def overview(run: Run) -> Table:
+    """The final returns, or every metric of a learner that has none."""
+    returns = [name for name in run.metrics if str(name).endswith("return")]
+    metrics = run.metrics[returns] if returns else run.metrics
+    table = final_table(final_metrics(metrics if "seed" in metrics.dims else metrics.expand_dims("seed")))
+    return table if run.finished else table._replace(note="This run has not finished.")
+
+
 def _seeds(counts: dict[str, Any]) -> str:
     return f"{counts['seeds']}" + (f" ({counts['left_out']} left out)" if counts["left_out"] else "")
 
@@ -116,7 +128,7 @@ def _seeds(counts: dict[str, Any]) -> str:
 def report_run(run: Run) -> None:
     """Write the report of a stored run in its folder."""
     assert run.path is not None
-    finals, grid, learner = final_metrics(run), run.config["grid"], run.config["learner"]
+    finals, grid, learner = final_metrics(run.metrics), run.config["grid"], run.config["learner"]
     device = run.config["environment"]["device"]
     lead = [f"{len(grid['seeds'])} seeds, {grid['steps'][-1]:,} steps each, on {device}."]
     lead += ["This run has not finished."] * (not run.finished)

@@ -33,6 +33,9 @@ class Estimate(NamedTuple):
         left_out = f", {self.dropped} left out" if self.dropped else ""
         return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}] ({self.seeds} seeds{left_out})"
 
+    def _repr_html_(self) -> str:
+        return self.to_dataset().to_dataframe().to_html() if np.ndim(self.value) else f"<p>{self}</p>"
+
     def to_dataset(self) -> xr.Dataset:
         return xr.Dataset({"value": self.value, "low": self.low, "high": self.high})
 
@@ -82,6 +85,12 @@ def paired(
 ) -> Estimate:
     """`treatment - control` within each seed, for two labels along `dim`."""
     return interval(_cell(values, dim, treatment) - _cell(values, dim, control), **options)
+
+
+def differences(values: xr.DataArray, control: Hashable, dim: str = "arm") -> xr.DataArray:
+    """Every other label along `dim` less `control`, within each seed. Their `interval` is a paired one."""
+    baseline = _cell(values, dim, control)
+    return (values.drop_sel({dim: control}) - baseline).rename(f"{values.name or 'value'} less {control}")
 
 
 def interaction(

@@ -22,7 +22,7 @@ from rich.filesize import decimal
 from scst_jax.envs.batch import nbytes
 from scst_jax.envs.config import ConfigError
 
-from .execution import Execution
+from .execution import Execution, host_budget
 from .plan import Plan, Variant
 
 T = TypeVar("T")
@@ -34,6 +34,9 @@ CPU_COMPILER_OPTIONS = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+
+HOST_COPIES = 2
+"""Of a block's state: its snapshot, and what a save or a load holds beside that."""
 
 
 class Task(NamedTuple):
@@ -83,6 +86,11 @@ class Group:
     @property
     def variant(self) -> Variant:
         return self.plan.variant(self.lanes[0])
+
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """Of one lane."""
+        return max(1, nbytes(self.variant.layout.packed))
 
     @functools.cached_property
     def varying(self) -> tuple[bool, ...]:
@@ -166,6 +174,18 @@ def require_fit(needed: int, budget: int) -> None:
         )
 
 
+def lanes_that_fit(state_bytes: int, execution: Execution) -> int:
+    """For each device, by the size of their states alone. If none does, this raises `ConfigError`."""
+    if execution.on_cpu:
+        limits = [((1 + HOST_COPIES) * state_bytes, execution.budget)]
+    else:
+        host = host_budget() // len(execution.chosen_devices)
+        limits = [(state_bytes, execution.budget), (HOST_COPIES * state_bytes, host)]
+    for needed, budget in limits:
+        require_fit(needed, budget)
+    return min(budget // max(1, needed) for needed, budget in limits)
+
+
 def prepare(groups: Sequence[Group], tasks: Callable[[Group], dict[str, Task]], execution: Execution) -> int:
     """Choose each group's block size and compile its tasks. Returns how many blocks may run at once.
 
@@ -173,10 +193,8 @@ def prepare(groups: Sequence[Group], tasks: Callable[[Group], dict[str, Task]], 
     """
     devices, budget = execution.chosen_devices, execution.budget
     for group in groups:
-        state = max(1, nbytes(group.variant.layout.packed))
-        require_fit(state, budget)
         wanted = execution.block_size or (1 if execution.on_cpu else -(-len(group.lanes) // len(devices)))
-        group.size = _even(len(group.lanes), min(wanted, budget // state))
+        group.size = _even(len(group.lanes), min(wanted, lanes_that_fit(group.state_bytes, execution)))
 
     largest, pending = 1, list(groups)
     pool = ThreadPoolExecutor(execution.workers)
@@ -192,6 +210,7 @@ def prepare(groups: Sequence[Group], tasks: Callable[[Group], dict[str, Task]], 
             too_big = []
             for group in pending:
                 needed = max(_bytes_needed(program.result()) for program in group.programs.values())
+                needed += execution.on_cpu * HOST_COPIES * group.size * group.state_bytes
                 if needed <= budget:
                     largest = max(largest, needed)
                     continue

@@ -29,8 +29,8 @@ CHUNK_SECONDS = 0.3
 """How long a compiled call aims to last, and so how soon an interrupt is seen."""
 ROWS = 64
 """The most evaluations in one chunk."""
-QUICK_SAVE_BYTES = 2**28
-"""A block of n times this size waits n times as long between saves, or it would do little else."""
+SAVED_BYTES_PER_SECOND = 25e6
+"""The most that a block saves, on average. One with a large replay would otherwise do little else."""
 
 
 class Outcome(NamedTuple):
@@ -153,7 +153,7 @@ class _Trainer:
         own = arrays, block.stack([self.tally(group, history) for history in histories])
         rows = [list(history.rows) for history in histories]
         updates, marks = histories[0].updates, plan.marks(block.lanes[0])
-        patience = max(1, nbytes(arrays) / QUICK_SAVE_BYTES)
+        least_wait = nbytes(arrays) / SAVED_BYTES_PER_SECOND
         saved_at, over = time.monotonic(), False
 
         while not over:
@@ -175,7 +175,7 @@ class _Trainer:
                 lane_rows.extend(more)
             updates = last
             over = updates == marks[-1] or self.stop.is_set()
-            if over or (self.period is not None and now - saved_at >= patience * self.period):
+            if over or (self.period is not None and now - saved_at >= max(self.period, least_wait)):
                 saved_at = now
                 for lane, before, lane_rows, (arrays, tally) in zip(
                     block.lanes, histories, rows, block.unstack(own), strict=True

@@ -21,8 +21,8 @@ class Execution(Config):
     progress: bool | str = True
     """Whether to show the progress bar, or its title."""
     checkpoint_every: NonNegative | None = 60.0
-    """Seconds between checkpoints when there is an output folder, or for each 256 MiB of a larger state.
-    With None, only metrics are saved."""
+    """Seconds between checkpoints when there is an output folder. A block waits at least 40 s for each GB
+    of its state. With None, only metrics are saved."""
     report: bool = True
     """Whether to write `summary.json`, the curves and `report.html` when there is an output folder."""
     block_size: Count | None = None

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -25,6 +25,9 @@ from .layout import Arrays, Layout
 from .loop import Measure
 from .plan import Grid, Plan
 from .store import Store
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -171,6 +174,19 @@ class Run:
             dims = (*self._lanes.dims, *inner[: len(shape)], *extra)
             variables[name] = dims, joined.reshape(self._lanes.shape + shape)
         return xr.Dataset(variables, self._lanes.coords)
+
+    def plot(self, metric: str = "eval_return", **options: Any) -> "Axes":
+        """A metric's curves with their intervals. The options are those of `plots.curves`."""
+        from scst_jax import plots
+
+        if metric not in self.metrics:
+            raise unknown("metric", metric, map(str, self.metrics))
+        return plots.curves(self.metrics[metric], **options)
+
+    def _repr_html_(self) -> str:
+        from scst_jax.reports import overview
+
+        return overview(self)._replace(note=repr(self).strip("<>"))._repr_html_()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {size}" for name, size in self.metrics.sizes.items())

@@ -17,7 +17,7 @@ from scst_jax.envs.batch import nbytes
 from scst_jax.envs.config import ConfigError
 
 from . import directory, hosts
-from .blocks import require_fit
+from .blocks import lanes_that_fit
 from .descriptions import Missing, describe, differences, rebuild
 from .directory import PathLike, StorageError
 from .engine import execute, unfinished
@@ -273,7 +273,7 @@ def launch(
             "Several processes need `out`, a folder that all of them can reach, and checkpoints."
         )
     for variant in plan.variants:
-        require_fit(nbytes(variant.layout.packed), options.budget)
+        lanes_that_fit(nbytes(variant.layout.packed), options)
     plan.check()
     config = {
         "learner": base,

@@ -29,6 +29,14 @@ class Findings(NamedTuple):
     scale: str
     """Whether this was the source's protocol or a reduced one, in a sentence."""
 
+    def overview(self) -> list[Table]:
+        """The claims in brief, and then the study's own tables."""
+        *first, last = claims_table(self.summary["claims"], full=False), *self.tables
+        return [*first, last._replace(note=f"{last.note} {self.scale}".strip())]
+
+    def _repr_html_(self) -> str:
+        return "".join(table._repr_html_() for table in self.overview())
+
 
 def run(
     name: str,
@@ -40,17 +48,23 @@ def run(
     """Run a study in a new folder. `changes` sets its fields by dotted path, as `{"seeds": 20}` does."""
     study, path = override(find(name).preset(preset), changes or {}), directory.as_path(out)
     validate(study)
-    device = Execution.of(execution).chosen_devices[0]
+    options = Execution.of(execution)
     config = {
         "study": name,
         "preset": preset,
         "changes": {key: describe(value) for key, value in (changes or {}).items()},
         "protocol": describe(study),
-        "environment": directory.environment(device),
+        "environment": directory.environment(options.chosen_devices[0]),
     }
     directory.require_unused(path)
     with directory.locked(path, new=True):
         hosts.once(lambda: directory.write_config(path, config))
+        if options.progress:
+            unchanged = ", before your changes" if changes else ""
+            print(
+                f"{name}, preset {preset}. On two CPU cores{unchanged}: {study.presets[preset].cost}.",
+                flush=True,
+            )
         try:
             return _finish(study, path, config, execution)
         except ConfigError:
