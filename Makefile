@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ACCELERATOR ?= cuda12
+BEGAN = $(shell date +%s)
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench accelerator notebooks api
 
 demo: .venv/ready  ## Train 40 agents, and report the trap beside the paper's numbers.
 	$(BIN)/scst run two-step
@@ -20,6 +22,22 @@ lint: .venv/ready
 
 bench: .venv/ready .venv-peers/ready  ## Every case beside its peers. Use an idle machine.
 	$(BIN)/scst bench --all --peers .venv-peers/bin/python
+
+accelerator: .venv/$(ACCELERATOR) .venv-peers/$(ACCELERATOR)  ## Its tests and speeds, in under ten minutes.
+	$(BIN)/python -c 'import jax; exit("JAX sees no accelerator." if jax.default_backend() == "cpu" else 0)'
+	$(BIN)/pytest -m gpu tests/core/test_accelerator.py tests/theory/fiber/test_certificates.py
+	$(BIN)/scst bench seeds-ppo seeds-sac two-step-study seeds-chaser seeds-continual seeds-tdmpc2 seeds-dreamer \
+		--peers .venv-peers/bin/python --within $$((580 - $$(date +%s) + $(BEGAN)))
+
+notebooks: .venv/ready  ## Run them at full size, and keep their outputs.
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+api: .venv/ready  ## Write docs/api/ from the docstrings.
+	$(BIN)/python docs/build_api.py
+
+%/$(ACCELERATOR): %/ready
+	$*/bin/pip install --quiet --constraint constraints.txt 'jax[$(ACCELERATOR)]'
+	touch $@
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 from . import (
     chaser_cases,
+    command_cases,
     dmc_cases,
     doorkey_cases,
     fiber_cases,
@@ -9,6 +10,7 @@ from . import (
     off_policy_cases,
     plsc_cases,
     ppo_cases,
+    scaling_cases,
     solver_cases,
     study_cases,
 )
@@ -24,4 +26,6 @@ CASES = (
     | plsc_cases.CASES
     | solver_cases.CASES
     | study_cases.CASES
+    | scaling_cases.CASES
+    | command_cases.CASES
 )

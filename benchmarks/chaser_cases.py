@@ -1,7 +1,7 @@
 """A chaser and an explorer of each architecture, under the cross-architecture report's recipe."""
 
 from .harness import Case, Contender
-from .ppo_cases import ppo_flops, total_steps
+from .ppo_cases import OURS, ppo_flops, total_steps
 
 WIDTH, EPISODES, LENGTH = 256, 40, 100
 SQUARE = WIDTH * WIDTH
@@ -20,9 +20,11 @@ def _case(architecture: str) -> Case:
     steps = UPDATES[architecture] * EPISODES * LENGTH
     return Case(
         f"two {architecture} agents: 40 episodes of 100 steps, then four full-batch epochs each",
-        {"architecture": architecture, "width": WIDTH, "seeds": 1, "steps": steps},
+        {"architecture": architecture, "width": WIDTH, "seeds": 1, "steps": steps}
+        # The peer does not evaluate, so the runner's one evaluation is as small as it can be.
+        | {"learner": "chaser", "num_envs": EPISODES, "eval_episodes": 1, "metric": "explorer_train_return"},
         (
-            Contender("scst-jax", "chaser.py", one_core=True),
+            OURS._replace(one_core=True),
             Contender("eager PyTorch", "peers/torch_chaser.py", one_core=True),
         ),
         total_steps,

@@ -5,7 +5,14 @@ from .ppo_cases import OURS, ppo_flops, total_steps
 
 
 def _doorkey(size: int, steps: int) -> Case:
-    settings = {"env": "doorkey", "size": size, "rank": 16, "entropy_coef": 0.01, "seeds": 1, "steps": steps}
+    settings = {
+        "learner": "doorkey",
+        "size": size,
+        "rank": 16,
+        "entropy_coef": 0.01,
+        "seeds": 1,
+        "steps": steps,
+    }
     layers = [(1, 3, 16), (2, 16, 32), (3, 32, 64)]
     convolutions = [(size - depth) ** 2 * 4 * inputs * outputs for depth, inputs, outputs in layers]
     encoder = sum(convolutions) + (size - 3) ** 2 * 64 * 128

@@ -26,6 +26,7 @@ class Screen(envs.Env):
 
 def main(case: dict[str, Any]) -> dict[str, Any]:
     learner = agents.DreamerV3(Screen(), network=case["size"], buffer_size=ROWS)
+    learner = learner.replace(**{"network.dtype": case["dtype"]})
 
     def update(state: DreamerState, key: jax.Array) -> tuple[DreamerState, jax.Array]:
         (model, *_), metrics = learner.learn(state, state.params, jnp.int32(ROWS), jax.random.bits(key))

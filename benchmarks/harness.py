@@ -2,22 +2,29 @@
 
 A contender is a script. It takes its settings as one JSON argument, and prints one line of JSON with
 `compile_seconds`, `run_seconds` and `outcomes`: numbers, such as final returns, that show the work was done.
+Given a `series` of changes to its settings, it prints a line for each, which repeats them as `changes`.
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
 
 from scst_jax.reports import Table
 from scst_jax.runner.execution import cores
 
 HERE = Path(__file__).resolve().parent
 Settings = dict[str, Any]
+Row = dict[str, Any]
 
 
 class Contender(NamedTuple):
@@ -41,10 +48,16 @@ class Case(NamedTuple):
     """The matmul FLOPs that one unit of work needs."""
     short: bool = False
     """Whether a bare `scst bench` runs it."""
+    compared: bool = True
+    """Whether the contenders do the same work, so that we have a lead."""
+    on_accelerator: Settings = {}  # noqa: RUF012
+    """Changes to the settings there."""
 
 
-def launch(python: str, script: str, settings: Settings, one_core: bool) -> dict[str, Any]:
-    """One script's result, with its peak resident memory."""
+def launch(python: str, script: str, settings: Settings, one_core: bool, deadline: float) -> list[Row]:
+    """One script's results, with its peak resident memory. At the deadline it is stopped where it is."""
+    if time.monotonic() >= deadline:
+        return []
     pinned = one_core and hasattr(os, "sched_setaffinity")
     allowed = os.sched_getaffinity(0) if pinned else set()
     used = 1 if pinned else cores()
@@ -55,62 +68,76 @@ def launch(python: str, script: str, settings: Settings, one_core: bool) -> dict
     if pinned:
         os.sched_setaffinity(0, {min(allowed)})  # The child inherits it.
     try:
-        child = subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, text=True)
+        child = psutil.Popen(command, stdout=subprocess.PIPE, env=variables, text=True)
     finally:
         if pinned:
             os.sched_setaffinity(0, allowed)
-    with child:
-        assert child.stdout is not None
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
+
+    def stop() -> None:
+        for process in [child, *child.children(recursive=True)]:
+            process.kill()
+
+    timer = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), stop)
+    timer.daemon = True
+    timer.start()
+    with child.stdout as output:
+        lines = [line for line in output if line.startswith("{")]
+    timer.cancel()
+    _, status, usage = os.wait4(child.pid, 0)
+    if status and time.monotonic() < deadline:
         raise ChildProcessError(f"The benchmark {script} failed under {python}; its own message is above.")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return dict(json.loads(output.splitlines()[-1]), cores=used, peak_bytes=peak)
+    return [dict(json.loads(line), cores=used, peak_bytes=peak) for line in lines]
 
 
-def measure(case: Case, peers: str | None) -> dict[str, Any]:
-    """The roof and every contender, one after another. Peers run only if their interpreter is given."""
-    roof = launch(sys.executable, "roof.py", {}, one_core=False)
+def measure(case: Case, peers: str | None, deadline: float = math.inf) -> dict[str, Any] | None:
+    """The roof and every contender, one after another. Peers run only if their interpreter is given.
+
+    `deadline` is on the clock of `time.monotonic`. If it comes before any result, there is none.
+    """
     rows = []
-    for name, script, changes, one_core in case.contenders:
-        if python := peers if script.startswith("peers/") else sys.executable:
-            settings = case.settings | changes
-            row = launch(python, script, settings, one_core)
-            rate = case.work(settings) / row["run_seconds"]
-            available = roof["flops"] * (row["cores"] / roof["cores"] if roof["device"] == "cpu" else 1)
-            share = case.flops and rate * case.flops / available
-            rows.append({"name": name, "settings": settings, "rate": rate, "roof_fraction": share} | row)
-    return {"roof": roof, "contenders": rows}
+    for roof in launch(sys.executable, "roof.py", {}, False, deadline):
+        on_cpu = roof["device"] == "cpu"
+        for name, script, changes, one_core in case.contenders:
+            if not (python := peers if script.startswith("peers/") else sys.executable):
+                continue
+            given = case.settings | changes | ({} if on_cpu else case.on_accelerator)
+            for row in launch(python, script, given, one_core, deadline):
+                own = row.pop("changes", {})
+                rate = case.work(given | own) / row["run_seconds"]
+                available = roof["flops"] * (row["cores"] / roof["cores"] if on_cpu else 1)
+                row["name"] = ", ".join([name, *(f"{key} {value:,}" for key, value in own.items())])
+                share = case.flops and rate * case.flops / available
+                rows.append(
+                    row | {"settings": given | own, "changes": own, "rate": rate, "roof_fraction": share}
+                )
+    return {"roof": roof, "contenders": rows, "complete": time.monotonic() < deadline} if rows else None
 
 
 def table(name: str, case: Case, measured: dict[str, Any]) -> Table:
-    ours, roof = measured["contenders"][0], measured["roof"]
-    rows = [
-        [
-            row["name"],
-            str(row["cores"]),
-            f"{row['compile_seconds']:.1f}",
-            f"{row['run_seconds']:.3g}",
-            f"{row['rate']:,.0f}",
-            f"{ours['rate'] / ours['cores'] / (row['rate'] / row['cores']):.1f}x",
-            f"{row['roof_fraction']:.0%}" if row["roof_fraction"] else "",
-            f"{row['peak_bytes'] / 1e6:,.0f}",
-            f"{statistics.median(row['outcomes']):.6g}",
-        ]
-        for row in measured["contenders"]
-    ]
-    columns = [
-        "",
-        "cores",
-        "compile s",
-        "run s",
-        f"{case.unit}/s",
-        "our lead",
-        "of roof",
-        "peak MB",
-        case.outcome,
-    ]
+    rows, roof = measured["contenders"], measured["roof"]
+
+    def lead(row: Row) -> str:
+        ours = next((each for each in rows if each["changes"] == row["changes"]), rows[0])
+        if ours is row or not case.compared:
+            return ""
+        return f"{ours['rate'] / ours['cores'] / (row['rate'] / row['cores']):.1f}x"
+
+    columns: dict[str, Callable[[Row], str]] = {
+        "": lambda row: row["name"],
+        "cores": lambda row: str(row["cores"]),
+        "compile s": lambda row: f"{row['compile_seconds']:.1f}",
+        "run s": lambda row: f"{row['run_seconds']:.3g}",
+        f"{case.unit}/s": lambda row: f"{row['rate']:,.0f}" if row["rate"] >= 100 else f"{row['rate']:.3g}",
+        "our lead": lead,
+        "of roof": lambda row: f"{row['roof_fraction']:.0%}" if row["roof_fraction"] else "",
+        "peak MB": lambda row: f"{row['peak_bytes'] / 1e6:,.0f}",
+        case.outcome: lambda row: f"{statistics.median(row['outcomes']):.6g}" if row["outcomes"] else "",
+    }
+    shown = {title: cell for title, cell in columns.items() if any(map(cell, rows))}
     note = f"Roof: {roof['flops'] / 1e9:,.0f} GFLOP/s on {roof['device']}."
     note += " Leads are per core, and outcomes are medians."
-    return Table(f"{name}: {case.about}", columns, rows, note)
+    note += " Time ran out before the other rows." * (not measured["complete"])
+    return Table(
+        f"{name}: {case.about}", list(shown), [[cell(row) for cell in shown.values()] for row in rows], note
+    )

@@ -1,9 +1,11 @@
 """SAC beside its peers, all with Stable-Baselines3's sizes, and TD-MPC2 and DreamerV3 against the roof."""
 
 from .harness import Case, Contender, Settings
-from .ppo_cases import REJAX, REJAX_SHARDED
+from .ppo_cases import OURS, REJAX, REJAX_SHARDED
 
 PENDULUM = {
+    "learner": "sac",
+    "batch_size": 256,
     "env": "Pendulum-v1",
     "seeds": 8,
     "steps": 1_100,
@@ -11,7 +13,6 @@ PENDULUM = {
     "buffer_size": 100_000,
     "eval_episodes": 10,
 }
-OURS = Contender("scst-jax", "sac.py")
 ONE_SEED = [
     Contender(f"{name}, one seed", "peers/sb3_sac.py", {"seeds": 1, "library": library}, one_core=True)
     for name, library in (("SBX", "sbx"), ("SB3", "stable_baselines3"))
@@ -58,11 +59,11 @@ CASES = {
     "sac-capacity": _sac(
         "SAC on Pendulum, by the replay's capacity and the number of seeds",
         *(
-            Contender(f"{size:,} rows", "sac.py", {"buffer_size": size, "seeds": 2})
+            Contender(f"{size:,} rows", "training.py", {"buffer_size": size, "seeds": 2})
             for size in (1_000, 1_000_000)
         ),
         Contender(
-            "1,000,000 rows, 100 seeds", "sac.py", {"buffer_size": 1_000_000, "seeds": 100, "steps": 150}
+            "1,000,000 rows, 100 seeds", "training.py", {"buffer_size": 1_000_000, "seeds": 100, "steps": 150}
         ),
     ),
     "tdmpc2-update": _tdmpc2("update", 2 * 256 * (TARGETS + MODEL_STEP + POLICY_STEP), "reward loss"),
@@ -70,7 +71,10 @@ CASES = {
     "dreamer-update": Case(
         "one update of DreamerV3 size12m on 16 x 64 images",
         {"size": "size12m", "steps": 2},
-        (Contender("scst-jax", "dreamer.py", one_core=True),),
+        tuple(
+            Contender(dtype, "dreamer.py", {"dtype": dtype}, one_core=True)
+            for dtype in ("float32", "bfloat16")
+        ),
         lambda case: 1024 * case["steps"],
         "replayed steps",
         "image loss",

@@ -6,6 +6,7 @@ from typing import Any
 from .harness import Case, Contender, Settings
 
 CARTPOLE = {
+    "learner": "ppo",
     "env": "CartPole-v1",
     "seeds": 16,
     "steps": 524_288,
@@ -18,7 +19,7 @@ CARTPOLE = {
     "discount": 0.99,
     "eval_episodes": 16,
 }
-OURS = Contender("scst-jax", "ppo.py")
+OURS = Contender("scst-jax", "training.py")
 REJAX = Contender("rejax jit(vmap)", "peers/rejax_train.py", {"sharded": False})
 REJAX_SHARDED = Contender("rejax sharded", "peers/rejax_train.py", {"sharded": True})
 SB3 = Contender("SB3, one seed", "peers/sb3_ppo.py", {"seeds": 1}, one_core=True)
@@ -48,7 +49,7 @@ def _gymnax(
 
 
 def _two_step(rank: int) -> Case:
-    settings = {"env": "two-step", "rank": rank, "initial_route": 0.05, "seeds": 8, "steps": 1_638_400}
+    settings = {"learner": "two-step", "rank": rank, "initial_route": 0.05, "seeds": 8, "steps": 1_638_400}
     torch = Contender("eager PyTorch, two seeds", "peers/torch_two_step.py", {"seeds": 2}, one_core=True)
     # The least that an episode needs: its control step alone, with a narrow projector as two thin products.
     weights = 8 * 64 + min(64, 2 * rank) * 64 + 2 * 64 + 64 * 64 + 64 * 6
@@ -67,7 +68,7 @@ def _sequential(rank: int) -> Case:
     actor = 8 * 64 + min(64, 2 * rank) * 64 + 9 * 64 + 64 * 64 + 64 * 5
     return Case(
         f"the sequential protocol at rank {rank}",
-        {"env": "sequential", "rank": rank, "seeds": 2, "steps": 4_194_304},
+        {"learner": "sequential", "rank": rank, "seeds": 2, "steps": 4_194_304},
         (OURS,),
         total_steps,
         flops=ppo_flops(actor + 17 * 64 + 64 * 64 + 64, epochs=4, on_inputs=2 * 17 * 64),
@@ -88,7 +89,9 @@ CASES = {
         ),
         short=False,
     ),
-    "seeds": _gymnax("PPO on CartPole for 16 updates, from 100 to 1,000 seeds", 4, 2, steps=32_768)._replace(
+    "thousand-seeds": _gymnax(
+        "PPO on CartPole for 16 updates, from 100 to 1,000 seeds", 4, 2, steps=32_768
+    )._replace(
         contenders=tuple(OURS._replace(name=f"{n:,} seeds", changes={"seeds": n}) for n in (100, 1_000))
     ),
     "cartpole-16": _gymnax("PPO on CartPole, 16 seeds", 4, 2, SB3, short=True),

@@ -30,7 +30,7 @@ def sac(case: dict[str, Any], **shared: Any) -> Any:
     return rejax.SAC.create(
         hidden_layer_sizes=(256, 256),
         num_envs=1,
-        batch_size=256,
+        batch_size=case["batch_size"],
         buffer_size=case["buffer_size"],
         fill_buffer=case["warmup_steps"],
         learning_rate=3e-4,
@@ -42,7 +42,7 @@ def sac(case: dict[str, Any], **shared: Any) -> Any:
 def main(case: dict[str, Any]) -> dict[str, Any]:
     if case["sharded"]:
         jax.config.update("jax_num_cpu_devices", case["cores"])
-    agent = (sac if "buffer_size" in case else ppo)(
+    agent = {"ppo": ppo, "sac": sac}[case["learner"]](
         case,
         env=case["env"],
         total_timesteps=case["steps"],
@@ -69,4 +69,6 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.loads(sys.argv[1]))))
+    settings = json.loads(sys.argv[1])
+    for changes in settings.get("series", [{}]):
+        print(json.dumps(main(settings | changes) | {"changes": changes}), flush=True)

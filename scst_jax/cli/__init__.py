@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--preset", default="quick", help="smoke, quick (default) or paper")
 
     train = command("train", "Train a learner on an environment.", trains=True, fields=True)
-    train.add_argument("learner", help="ppo")
+    train.add_argument("learner", help="ppo, sac, tdmpc2, tdmpc2-small or dreamerv3")
     train.add_argument("--env", required=True, help="such as gymnax/CartPole-v1")
     train.add_argument("--seeds", type=int, default=8, metavar="N", help="default: 8")
     train.add_argument(
@@ -96,6 +96,13 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="show the cases, and stop")
     bench.add_argument(
         "--peers", metavar="PYTHON", help="also time the peers, with the interpreter that has them"
+    )
+    bench.add_argument(
+        "--within",
+        type=float,
+        default=float("inf"),
+        metavar="SECONDS",
+        help="stop then, and say what is left",
     )
     bench.add_argument("--json", metavar="FILE", help="a new file for the measurements")
     return parser

@@ -16,7 +16,6 @@ import scst_jax as scst
 from scst_jax import agents, envs, reports, studies
 from scst_jax.envs.config import Config, ConfigError, override, unknown
 from scst_jax.runner import directory, hosts
-from scst_jax.studies.claims import claims_table
 
 from .flags import leaves, read_changes, read_sweep
 
@@ -131,10 +130,13 @@ def _bench(options: Namespace) -> None:
             raise unknown("benchmark", name, CASES)
     if options.json and Path(options.json).exists():
         raise ConfigError(f"{options.json} already exists. Choose a new file.")
-    results = {}
+    results, deadline = {}, time.monotonic() + options.within
     for name in options.cases or [name for name, case in CASES.items() if case.short or options.all]:
-        results[name] = harness.measure(CASES[name], options.peers)
-        show(harness.table(name, CASES[name], results[name]))
+        results[name] = measured = harness.measure(CASES[name], options.peers, deadline)
+        if measured is None:
+            print(f"{name}: time ran out.")
+            continue
+        show(harness.table(name, CASES[name], measured))
         if options.json:
             directory.write(Path(options.json), json.dumps(results, indent=1) + "\n")
     return None
@@ -197,14 +199,6 @@ def _show_fields(config: Config) -> None:
 def _show_result(result: scst.Run | studies.Findings) -> None:
     if not hosts.is_first():
         return
-    if isinstance(result, studies.Findings):
-        tables = [claims_table(result.summary["claims"], full=False), *result.tables]
-        tables[-1] = tables[-1]._replace(note=f"{tables[-1].note} {result.scale}".strip())
-    else:
-        finals = reports.final_metrics(result)
-        tables = [
-            reports.final_table([each for each in finals if each["metric"].endswith("return")] or finals)
-        ]
-    for table in tables:
+    for table in result.overview() if isinstance(result, studies.Findings) else [reports.overview(result)]:
         show(table)
     print(f"Report: {Path(str(result.path)) / reports.REPORT}")
