@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ._inputs import matmul
-from .losses import Code, Weights, unit_columns
+from .losses import Code, Weights, tangent, unit_columns
 
 
 @jax.jit
@@ -49,14 +49,14 @@ def descend(weights: Weights, start: Code, steps: int) -> tuple[Code, Bool[Array
 
     def iterate(state: _Descent) -> _Descent:
         pull = matmul(state.ahead, weights * matmul(state.ahead.T, state.ahead))
-        tangent = pull - state.ahead * jnp.sum(state.ahead * pull, axis=0)
-        move = tangent / (2 * total)
+        slope = tangent(state.ahead, pull)
+        move = slope / (2 * total)
         # In many dimensions the curvature is far below its bound, so follow a secant estimate of it.
         curvature = jnp.linalg.norm(move - state.move) + precision.tiny
         reach = jnp.linalg.norm(state.ahead - state.previous) / (2 * curvature)
         gain = jnp.clip(jnp.minimum(1.1 * state.gain, reach), 1, 2 * len(start))
         code = unit_columns(state.ahead - gain * move)
-        run = jnp.where(jnp.sum(tangent * (code - state.code)) > 0, 0, state.run + 1)
+        run = jnp.where(jnp.sum(slope * (code - state.code)) > 0, 0, state.run + 1)
         ahead = unit_columns(code + run / (run + 3) * (code - state.code))
         return _Descent(state.step + 1, code, ahead, state.ahead, move, gain, run)
 

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 Lanes = Float[Array, "..."] | float
+PerAction = Float[Array, " actions"]
 Result = TypeVar("Result")
 
 matmul = functools.partial(jnp.matmul, precision="highest")
@@ -87,6 +89,11 @@ def void_unless(valid: Any, result: Result) -> Result:
         return jnp.where(lanes, leaf, jnp.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else False)
 
     return jax.tree.map(void, result)
+
+
+def as_pytree(function: Any) -> Any:
+    """Let a function cross `jit`, which then compiles once for each distinct function."""
+    return Partial(function) if callable(function) and not isinstance(function, Partial) else function
 
 
 def _one_leaf(value: Any) -> Any:

@@ -9,10 +9,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ._inputs import NONNEGATIVE, PROBABILITY, Range, matmul, require, require_policy, require_shape
+from ._inputs import (
+    NONNEGATIVE,
+    PROBABILITY,
+    PerAction,
+    Range,
+    matmul,
+    require,
+    require_policy,
+    require_shape,
+)
 
 Actor = Literal["replicator", "logit"]
-PerAction = Float[Array, " actions"]
 
 
 class Interventions(NamedTuple):

@@ -28,6 +28,7 @@ from ._inputs import (
     void_unless,
 )
 from ._roots import bisect
+from .closed_forms import branch_losses
 from .pair_episodes import Episodes
 from .tied_runs import Codes, Numbers, Outcome, PerRun, as_runs, dot, floored_policy, normalise
 
@@ -180,8 +181,8 @@ def _branch_losses(code: Codes, noise_variance: Lanes) -> tuple[PerRun, PerRun]:
     """D_S and D_E, for columns of any length (Appendix C.1)."""
     partner, lengths = jnp.roll(code, -1, axis=1), dot(code, code)
     alone = (lengths - 1) ** 2 + noise_variance * lengths
-    pairs = alone + jnp.roll(alone, -1, axis=0) + 2 * dot(code, partner) ** 2
-    return (pairs[1] + pairs[2]) / 2, (pairs[0] + pairs[2]) / 2
+    pairs = (alone + jnp.roll(alone, -1, axis=0)) / 2 + dot(code, partner) ** 2
+    return branch_losses(pairs[0], pairs[2], pairs[1])
 
 
 @lanewise(p=PROBABILITY, noise_variance=NONNEGATIVE)

@@ -38,6 +38,11 @@ class Frame(NamedTuple):
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
 
 
+def branch_losses(g12: Array, g13: Array, g23: Array) -> tuple[Array, Array]:
+    """Equation 5 without noise: D_S and D_E, from the squared overlaps."""
+    return g13 + g23, g12 + g13
+
+
 def _angle(overlap: Array) -> Array:
     """Between two lines. At a collision the infinite slope of the arccosine must not meet a zero tangent."""
     oblique = (overlap > 0) & (overlap < 1)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ._inputs import NONNEGATIVE, POSITIVE, PROBABILITY, floats, require, require_count
+from .closed_forms import branch_losses
 from .separators import RANGES
 from .tied_runs import (
     Codes,
@@ -98,9 +99,8 @@ def _upright(code: Codes) -> Codes:
 
 
 def _branch_losses(code: Codes) -> tuple[PerRun, PerRun]:
-    """Equation 5 without noise: D_S and D_E."""
     g = gram(code) ** 2
-    return g[0, 2] + g[1, 2], g[0, 1] + g[0, 2]
+    return branch_losses(g[0, 1], g[0, 2], g[1, 2])
 
 
 def tipping_point(

@@ -67,8 +67,7 @@ def fit_code(
     start gets `steps`, and the best of them up to a hundred times more if it has not converged by then.
     """
     check_weights(weights)
-    for name, count in (("dim", dim), ("starts", starts), ("steps", steps)):
-        require_count(name, count, 1)
+    check_search(dim, starts, steps)
     (weights,) = floats(weights)
     return _fit_code(weights, random_codes(key, starts, dim, len(weights)), steps)
 
@@ -84,6 +83,11 @@ def optimal_return(
     require_shape("base_rewards", base_rewards, jnp.asarray(policy).shape, "one per action")
     require("base_rewards", base_rewards, FINITE)
     return matmul(*floats(policy, base_rewards)) - loss
+
+
+def check_search(dim: int, starts: int, steps: int) -> None:
+    for name, count in (("dim", dim), ("starts", starts), ("steps", steps)):
+        require_count(name, count, 1)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

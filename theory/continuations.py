@@ -14,8 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ._inputs import matmul
 from .laws import Laws
-from .losses import unit_columns
-from .matched_fits import Moments, tangent
+from .losses import tangent, unit_columns
+from .matched_fits import Moments
 from .observations import Observations, observe
 from .tied_runs import PerRun, floored_policy
 

@@ -12,6 +12,7 @@ from ._inputs import FINITE, concrete, require, require_count, require_shape
 from ._optima import OptimalSet, Search, leads
 from ._proofs import least_possible_loss, proves_trap, proves_unstable, unattributed
 from ._remedies import least_overlap_penalty, least_replay_fraction
+from .codes import check_search
 from .laws import Law, Laws, Pair, check_laws, pair_law, pairs_of
 
 PerAction = Float[np.ndarray, " actions"]
@@ -90,8 +91,7 @@ def diagnose(
         max(3000, min(40_000, 768_000 // features)) if steps is None else steps,
         np.random.default_rng(seed),
     )
-    for name in ("dim", "starts", "steps"):
-        require_count(name, getattr(search, name), 1)
+    check_search(dim, search.starts, search.steps)
     host_laws = host_laws.astype(float)
     with jax.enable_x64(True):
         return _diagnose(

@@ -17,6 +17,7 @@ from ._inputs import (
     FINITE,
     NONNEGATIVE,
     PROBABILITY,
+    PerAction,
     Result,
     floats,
     matmul,
@@ -27,7 +28,6 @@ from ._inputs import (
 )
 
 Table = Float[Array, "candidates actions"]
-PerAction = Float[Array, " actions"]
 Scalar = Float[Array, ""]
 
 

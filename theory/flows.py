@@ -18,7 +18,9 @@ from ._inputs import (
     FINITE,
     NONNEGATIVE,
     PROBABILITY,
+    PerAction,
     Range,
+    as_pytree,
     concrete,
     floats,
     matmul,
@@ -28,8 +30,8 @@ from ._inputs import (
     require_shape,
     void_unless,
 )
-from .actors import Actor, Interventions, PerAction, check_actor, contained, logit_velocity
-from .models import Model, Response, as_pytree
+from .actors import Actor, Interventions, check_actor, contained, logit_velocity
+from .models import Model, Response
 
 Schedule = Interventions | Callable[[Array], Interventions]
 # (params, s, interventions) -> each action's loss, and the velocity of params
@@ -40,6 +42,8 @@ _NO_PENALTY = Range("0 unless the Model has an overlap to penalise", lambda pena
 
 
 class Trajectory(NamedTuple):
+    """A flow at each of its `times`. Unless it was `solved`, every number is NaN."""
+
     policy: Float[Array, "times actions"]  # floor included
     returns: Float[Array, "times actions"]  # q, without any bonus or penalty
     params: Float[Array, "times ..."]  # empty under exact adaptation

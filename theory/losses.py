@@ -35,7 +35,13 @@ class Decomposition(NamedTuple):
 
 
 def unit_columns(code: Code) -> Code:
+    """The code with each feature's column scaled to length one. Leading axes are a batch."""
     return code * jax.lax.rsqrt(jnp.sum(code**2, axis=-2, keepdims=True))
+
+
+def tangent(code: Code, gradient: Code) -> Code:
+    """The part of `gradient` that does not change the lengths of unit columns."""
+    return gradient - code * jnp.sum(code * gradient, axis=-2, keepdims=True)
 
 
 def overlaps(code: Code) -> Weights:

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from ._inputs import einsum, matmul
-from .losses import Code, unit_columns
+from .losses import Code, tangent, unit_columns
 from .observations import Observations
 
 
@@ -66,11 +66,6 @@ class Moments(NamedTuple):
         outer = code[:, None] * code
         cross = einsum("dij,ej->dei", self.cross, code)
         return jnp.sum(outer * (matmul(outer, self.power) + 2 * cross + self.noise))
-
-
-def tangent(code: Code, gradient: Code) -> Code:
-    """The part of `gradient` that does not change the lengths of unit columns."""
-    return gradient - code * jnp.sum(code * gradient, axis=-2, keepdims=True)
 
 
 @functools.partial(jax.jit, static_argnames="adam")

@@ -6,20 +6,19 @@ built here carry their arrays as pytree leaves, so new laws compile nothing and 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ._inputs import NONNEGATIVE, floats, require_count, void_unless
-from .closed_forms import three_feature_frame
-from .codes import STEPS, Starts, best_code, fitting_weights, random_codes
+from ._inputs import NONNEGATIVE, PerAction, floats, void_unless
+from .closed_forms import branch_losses, three_feature_frame
+from .codes import STEPS, Starts, best_code, check_search, fitting_weights, random_codes
 from .finite_actions import best_response, check_table
 from .laws import check_laws
 from .losses import Code, interference, overlaps, unit_columns
 
-PerAction = Float[Array, " actions"]
 Response = Callable[[PerAction, Float[Array, ""]], PerAction]
 
 
@@ -31,16 +30,11 @@ class Model(NamedTuple):
     preconditioner: Callable[[PerAction, Array], Array] | None = None  # P(policy, params) of Proposition 25
 
 
-def as_pytree(function: Any) -> Any:
-    """Let a function cross `jit`, which then compiles once for each distinct function."""
-    return Partial(function) if callable(function) and not isinstance(function, Partial) else function
-
-
 def three_feature_response(weights: PerAction, overlap_penalty: Float[Array, ""]) -> PerAction:
     """Equation 5 at the closed-form optimum, without noise."""
     # Rounding in a softmax can put a weight just above one.
     frame = three_feature_frame(jnp.where(weights[1] <= 1, weights[1], 1), overlap_penalty)
-    return jnp.stack([frame.g13 + frame.g23, frame.g12 + frame.g13])
+    return jnp.stack(branch_losses(frame.g12, frame.g13, frame.g23))
 
 
 def code_response(
@@ -53,8 +47,7 @@ def code_response(
 ) -> Response:
     """Refit a tied code to any laws at every instant, as `fit_code` does."""
     check_laws(laws)
-    for name, count in (("dim", dim), ("starts", starts), ("steps", steps)):
-        require_count(name, count, 1)
+    check_search(dim, starts, steps)
     (laws,) = floats(laws)
     return Partial(_refit, laws, random_codes(key, starts, dim, laws.shape[-1]), steps)
 
@@ -104,8 +97,7 @@ def _angle_overlaps(angles: Float[Array, " 2"]) -> Float[Array, " 3"]:
 
 
 def _angle_losses(angles: Float[Array, " 2"]) -> PerAction:
-    g12, g13, g23 = _angle_overlaps(angles)
-    return jnp.stack([g13 + g23, g12 + g13])
+    return jnp.stack(branch_losses(*_angle_overlaps(angles)))
 
 
 def _angle_overlap(angles: Float[Array, " 2"]) -> Array:

@@ -9,8 +9,17 @@ import numpy as np
 import optimistix
 from jaxtyping import Array, ArrayLike, Float
 
-from ._inputs import FINITE, PROBABILITY, floats, matmul, require, require_shape, void_unless
-from .models import PerAction, as_pytree
+from ._inputs import (
+    FINITE,
+    PROBABILITY,
+    PerAction,
+    as_pytree,
+    floats,
+    matmul,
+    require,
+    require_shape,
+    void_unless,
+)
 
 Losses = Callable[[Array], PerAction]
 

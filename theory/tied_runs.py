@@ -58,6 +58,7 @@ def dot(first: Array, second: Array) -> Array:
 
 
 def normalise(code: Codes) -> Codes:
+    """`unit_columns`, in this layout."""
     return code * jax.lax.rsqrt(dot(code, code))
 
 

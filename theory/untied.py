@@ -19,6 +19,8 @@ _NEWTON_STEPS = 40
 
 
 class UntiedOptimum(NamedTuple):
+    """The best code of the three-feature task when its controller is fitted too."""
+
     loss: Float[Array, "..."]  # the least value of Equation 29
     order_parameter: Float[Array, "..."]  # D_E - D_S
     angles: Float[Array, "... 2"]  # of the first two lines, measured from the third

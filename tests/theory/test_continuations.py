@@ -14,7 +14,7 @@ from scst_jax.theory.continuations import (
     sampled_losses,
     supports_of,
 )
-from scst_jax.theory.matched_fits import tangent
+from scst_jax.theory.losses import tangent
 from scst_jax.theory.observations import Observations
 
 # Appendix L.1, with features counted from 0.

@@ -38,6 +38,8 @@ class Facts(NamedTuple):
 
 
 class Audit(NamedTuple):
+    """What exact arithmetic finds of a write's claims. It has `passed` if none is false."""
+
     violations: tuple[str, ...]
     """The claims that are false."""
     facts: Facts | None

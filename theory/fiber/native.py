@@ -13,6 +13,8 @@ from .writes import Outcome, Write
 
 
 class NativeCheck(NamedTuple):
+    """What a model's logits showed of a write. `confirm` undoes one that they contradict."""
+
     passed: Bool[Array, ""]
     finite: Bool[Array, ""]
     same_predictions: Bool[Array, ""]

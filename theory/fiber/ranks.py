@@ -20,6 +20,8 @@ PRIME = 65521
 
 
 class ExactRank(NamedTuple):
+    """What `exact_rank` proved. If the rank is not `full`, the rows may still be independent."""
+
     rank: Int[Array, ""]
     """A proven lower bound. Rows that are not finite count for nothing."""
     full: Bool[Array, ""]

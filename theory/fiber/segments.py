@@ -21,6 +21,8 @@ End = tuple[Fraction, int]
 
 
 class Hull(NamedTuple):
+    """Bounds on the correct count and the loss of every mixture of some matrices of logits."""
+
     counts: tuple[int, ...]
     """How many items each vertex gets right."""
     losses: tuple[float, ...]
@@ -39,6 +41,8 @@ class Hull(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """The bounds of a `Hull` between two matrices of logits, and their worst mixture."""
+
     hull: Hull
     minimum: int
     """The exact smallest count of (1 - t) first + t second, for t in [0, 1]."""
