@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .base import Env, Step
 from .config import ConfigError, Count
-from .dmc_physics import Controls, Motion, Physics, load, one_kernel
+from .dmc_kernel import one_kernel
+from .dmc_physics import Controls, Motion, Physics, load
 from .dmc_solver import Joints
 from .spaces import Box
 

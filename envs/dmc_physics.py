@@ -1,21 +1,17 @@
 """dm_control's model files, simulated by MJX's stages around the solver in `dmc_solver`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from .dmc_scalars import scalarized
 from .dmc_solver import Joints, Problem, solve
 from .extras import locate, need
 
-F = TypeVar("F", bound=Callable[..., Any])
 Controls = Float[Array, " actuators"]
 
 
@@ -28,42 +24,6 @@ class Motion(NamedTuple):
     """The last acceleration, from which the constraint solver starts."""
     touch: Float[Array, " sensors"]
     """The touch sensors' forces as the last physics step began, which is what dm_control reports."""
-
-
-def one_kernel(function: F) -> F:
-    """Jit `function`. On a CPU it becomes one native function, called once for each member of a batch.
-
-    XLA would otherwise compile and dispatch each of its small operations separately. The function may not
-    sort, scatter or call a library.
-    """
-
-    @jax.jit
-    @functools.wraps(function)
-    def dispatch(*args: Any) -> Any:
-        if jax.default_backend() != "cpu":
-            return function(*args)
-        # XLA aborts on a kernel that ignores an argument, so all of them travel in one array.
-        flat, unravel = ravel_pytree(jax.tree.map(_key_to_bytes, args))
-        call = jax.jit(lambda flat: function(*jax.tree.map(_key_from_bytes, unravel(flat), args)))
-        return jax.custom_batching.sequential_vmap(
-            lambda flat: set_xla_metadata(call(flat), xla_cpu_small_call="true", inlineable="false")
-        )(flat)
-
-    return cast(F, dispatch)
-
-
-def _key_to_bytes(leaf: Array) -> Array:
-    """Bytes, unlike a key, can share an array with floats."""
-    if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return leaf
-    return jax.lax.bitcast_convert_type(jax.random.key_data(leaf), jnp.uint8)
-
-
-def _key_from_bytes(leaf: Array, original: Array) -> Array:
-    if not jnp.issubdtype(original.dtype, jax.dtypes.prng_key):
-        return leaf
-    words = jax.lax.bitcast_convert_type(leaf, jnp.uint32)
-    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(original))
 
 
 class Physics:
