@@ -37,8 +37,12 @@ class FreshActor(Policy):
     def validate_for(self, env: Env) -> None:
         self.inner.validate_for(env)
 
-    def initial_carry(self) -> PyTree:
-        return self.inner.initial_carry()
+    @property
+    def recurrent(self) -> bool:
+        return self.inner.recurrent
+
+    def initial_carry_in(self, env: Env) -> PyTree:
+        return self.inner.initial_carry_in(env)
 
     def init(self, key: PRNGKeyArray, observation: PyTree, space: Space) -> dict[str, PyTree]:
         variables = self.inner.init(key, observation, space)

@@ -105,7 +105,8 @@ def _map_rows(function: Callable[[Array], Array], output: Any) -> Output:
 
 def route_probability(ppo: PPO, state: PPOState, key: PRNGKeyArray) -> Float[Array, ""]:
     """p(E), floor included."""
-    distribution: Any = ppo.policy(state, begin(ppo, key, 1).observation)[1].distribution
+    start = begin(ppo, key, 1)
+    distribution: Any = ppo.policy(state, start.observation, start.carry)[1].distribution
     return distribution.route.probs[0, E]
 
 

@@ -7,6 +7,7 @@ from toys import Walk
 
 import scst_jax as scst
 from scst_jax import agents, envs, ladder, theory
+from scst_jax.agents.fresh_actor import FreshActor
 
 MATCHING = theory.matching_complement(2).laws
 
@@ -140,3 +141,14 @@ def test_an_untrained_agent_is_invalid_and_mistakes_are_named():
             scst.diagnose_agent(run, **LABELS | changes)
     with pytest.raises(scst.ConfigError, match="RouteControl"):
         scst.diagnose_agent(scst.train(Walk(), steps=10), **LABELS)
+
+
+def test_the_fresh_actor_keeps_the_memory_of_the_policy_that_it_wraps():
+    ppo = agents.PPO(Counters(), FreshActor(agents.RNNPolicy(4)), rollout_steps=2, sequence_length=2)
+
+    def updated(key):
+        state, _ = ppo.update(ppo.init(key), jnp.int32(0))
+        return state.carry, agents.route_probability(ppo, state, key)
+
+    carry, probability = jax.eval_shape(updated, jax.random.key(0))
+    assert (carry.shape, probability.shape) == ((ppo.num_envs, 4), ())
