@@ -28,6 +28,8 @@ _SPELLINGS = {"training": "train", "val": "validation", "valid": "validation", "
 
 
 class Text(NamedTuple):
+    """One labelled example, whose `split` is one of `SPLITS`."""
+
     text: str
     label: str
     split: str
@@ -65,6 +67,7 @@ def _download() -> Path:
 
 
 def is_clinc(path: PathLike | None) -> bool:
+    """Whether `read` takes this path for CLINC150."""
     return path is None or Path(path).suffix.lower() == ".json"
 
 

@@ -31,6 +31,9 @@ class FiberStudy(Study):
     """The roots."""
     data: str | None = None
     """CLINC150's data_full.json, which is otherwise downloaded, or your own .csv or .jsonl."""
+    text_column: str = "text"
+    label_column: str = "label"
+    """These two name the columns of your own file."""
     backbone: str = "google-bert/bert-base-cased"
     """A name on the hub, or a folder. "toy" fits a head alone to Gaussian clusters, and reads no data."""
     classes: Count | None = None
@@ -44,6 +47,11 @@ class FiberStudy(Study):
     head_rate: NonNegative = 1e-3
     replay: Replay = Replay()
     fiber: Fiber = Fiber()
+
+    def validate(self) -> None:
+        super().validate()
+        if texts.is_clinc(self.data) and (self.text_column, self.label_column) != ("text", "label"):
+            raise ConfigError("text_column and label_column need your own .csv or .jsonl file as `data`.")
 
     @property
     def same_protocol(self) -> bool:
@@ -69,7 +77,8 @@ class FiberStudy(Study):
             return clusters(self.classes or CLASSES, self.classes_per_task, 8), Encoder()
         classes = self.classes or (CLASSES if texts.is_clinc(self.data) else None)
         sizes: dict[str, Any] = {"classes": classes, "classes_per_task": self.classes_per_task}
-        return texts.prepare(texts.read(self.data), backbone, length=self.length, **sizes)
+        examples = texts.read(self.data, self.text_column, self.label_column)
+        return texts.prepare(examples, backbone, length=self.length, **sizes)
 
 
 def clusters(classes: int, classes_per_task: int, examples: int, width: int = 24) -> Tasks:

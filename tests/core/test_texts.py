@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from scst_jax import ConfigError, texts
+from scst_jax.studies.fiber_protocol import FiberStudy
 from scst_jax.texts import Text
 
 ROWS = [
@@ -142,3 +143,14 @@ def test_a_bad_download_and_no_network_are_explained(server, tmp_path):
     unplug(server)
     with pytest.raises(ConfigError, match=r"could not be downloaded.*--data PATH"):
         texts.read()
+
+
+def test_a_fiber_study_reads_the_columns_that_it_is_told(tmp_path, monkeypatch):
+    (tmp_path / "mine.csv").write_text("query,intent\n" + "".join(f"text {n},greet\n" for n in range(5)))
+    study = FiberStudy(text_column="query", label_column="intent")
+    with pytest.raises(ConfigError, match="need your own"):
+        study.validate()
+
+    monkeypatch.setattr(texts, "prepare", lambda examples, *_, **__: examples)  # It would load a model.
+    examples = study.replace(data=str(tmp_path / "mine.csv"))._data(study.backbone)
+    assert [each[:2] for each in examples] == [(f"text {n}", "greet") for n in range(5)]
