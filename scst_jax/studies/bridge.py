@@ -1,7 +1,6 @@
 """Basins when the code learns from samples: Table 7 and Figure 21 of the traps paper (Appendix J.1)."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, ClassVar
 
 import jax
@@ -13,12 +12,12 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats, theory
 from scst_jax.envs.config import ConfigError, Count, Fraction, Natural, NonNegative, Range
 from scst_jax.reports import Picture, Table, number, span
-from scst_jax.runner.execution import cores
 from scst_jax.theory.bridge import Schedule, Setting, free_separator, sampled_loop
 
 from .base import Preset, Study, Workspace
 from .claims import Claim, above, near
 from .gates import Gate, gates_table
+from .seed_threads import each_seed
 
 ARMS = {"constrained": (2, True), "unconstrained": (2, False), "control": (3, False)}
 """Each code's dimension, and whether its columns have unit length."""
@@ -74,31 +73,21 @@ class BridgeStudy(Study):
 
         def one_seed(seed: int) -> xr.Dataset:
             ends = sampled_loop(jax.random.key(seed), setting, schedule)
-            unit_code = ends.code / jnp.linalg.norm(ends.code, axis=-2, keepdims=True)
-            g12, g23 = (jnp.sum(unit_code[..., i] * unit_code[..., 1], axis=-1) ** 2 for i in (0, 2))
+            overlaps = theory.overlaps(theory.unit_columns(ends.code))
             values = {
                 "policy": ends.policy,
                 "gap": ends.gap(setting.delta),
-                "contrast": g12 - g23,
+                "contrast": overlaps[..., 0, 1] - overlaps[..., 1, 2],
                 "own_return": ends.expected_return(setting.delta),
                 "balanced_return": ends._replace(policy=jnp.array(0.5)).expected_return(setting.delta),
             }
             return xr.Dataset({name: ((*CELLS, "start"), np.array(x)) for name, x in values.items()})
 
-        # A context manager's precision does not reach other threads.
-        x64 = bool(jax.config.read("jax_enable_x64"))
-
-        def in_thread(seed: int) -> xr.Dataset:
-            with jax.enable_x64(x64):
-                return one_seed(seed)
-
-        first = one_seed(0)  # Alone, so that the threads do not each compile.
-        with ThreadPoolExecutor(cores()) as pool:
-            results = xr.concat([first, *pool.map(in_thread, range(1, self.seeds))], "seed")
+        results = each_seed(one_seed, self.seeds)
         if failed := int((~np.isfinite(results["own_return"])).sum()):
             raise ConfigError(f"{failed} runs diverged. Lower code_rate, which is {self.code_rate}.")
         coords = {"arm": [*ARMS], "delta": [*DELTAS], "floor": [*FLOORS], "start": starts}
-        results = results.assign_coords(coords).assign_coords(seed=range(self.seeds))
+        results = results.assign_coords(coords)
         return results.assign(predicted=xr.DataArray(predicted, {"arm": PLANAR}, CELLS).reindex(arm=[*ARMS]))
 
     def claims(self, results: xr.Dataset) -> Iterable[Claim]:

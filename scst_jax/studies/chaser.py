@@ -103,10 +103,7 @@ class ChaserStudy(Study):
     sample_sizes = ("seeds", "first_seed", "architectures", "animated_steps")
 
     def validate(self) -> None:
-        if not self.architectures or len(set(self.architectures)) < len(self.architectures):
-            raise ConfigError(
-                f"architectures is {self.architectures}, but must hold one or more different names."
-            )
+        self.require_choices("architectures")
         if self.early_updates >= self.updates:
             raise ConfigError(
                 f"early_updates is {self.early_updates}, but must be below updates, {self.updates}."

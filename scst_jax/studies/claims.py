@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from scst_jax.reports import Table, number, span
-from scst_jax.stats import Estimate, Values, interval
+from scst_jax.stats import Estimate, Values, binomial, interval
 
 RULE = (
     "Each claim has a range, fixed beforehand, in which the source would be borne out. The verdict is "
@@ -14,6 +14,8 @@ RULE = (
 
 
 class Claim(NamedTuple):
+    """A measurement beside its source's figure, and the range that it `accepts` as agreement."""
+
     id: str
     source: str
     """Where the source states it, such as "Table 2"."""
@@ -54,6 +56,11 @@ def estimate(values: Values) -> Estimate:
     return interval(values, drop_failed=True)
 
 
+def proportion(flags: Values) -> Estimate:
+    """The share of seeds whose flag is 1, among those whose flag is not NaN."""
+    return binomial(flags, drop_failed=True)
+
+
 def near(reported: float | None, tolerance: float) -> tuple[float, float] | None:
     return None if reported is None else (round(reported - tolerance, 12), round(reported + tolerance, 12))
 
@@ -68,6 +75,11 @@ def at_least(bound: float) -> tuple[float, float]:
 
 def at_most(bound: float) -> tuple[float, float]:
     return -math.inf, bound
+
+
+def like_extreme(reported: float) -> tuple[float, float]:
+    """A source's largest error is the extreme of other random draws, so up to twice as much agrees."""
+    return at_most(2 * reported)
 
 
 def claims_table(records: list[dict[str, Any]], *, full: bool = True) -> Table:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats
 from scst_jax.reports import Picture, Table, span
 
-from .claims import Claim, above, at_most, near
+from .claims import Claim, above, at_most, estimate, near
 
 BASELINE = "baseline"
 TASKS = ("dmc/finger-turn-hard", "dmc/hopper-hop")
@@ -63,7 +63,7 @@ def claims(results: xr.Dataset) -> Iterator[Claim]:
         for arm in found["arm"].values.tolist():
             name, about = f"{learner}-{task.rpartition('/')[2]}-{arm}", f"{learner} on {task}, {arm}"
             reported = _reported(learner, task, arm)
-            level = stats.interval(found["return"].sel(arm=arm), drop_failed=True)
+            level = estimate(found["return"].sel(arm=arm))
             mean, accepts = (
                 (reported[0], near(reported[0], MARGIN * reported[1])) if reported else (None, None)
             )

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from scst_jax import plots, stats, theory
+from scst_jax import plots, theory
 from scst_jax.agents.controller_probe import CONTROLLERS, ControllerProbe, ProbeTask, measure_controllers
 from scst_jax.agents.learner import Stream
 from scst_jax.envs.config import ConfigError, Count, Range
@@ -18,8 +18,7 @@ from scst_jax.reports import Picture, Table
 from scst_jax.theory.pair_episodes import Episodes
 
 from .base import Preset, Study, Workspace
-from .claims import Claim, above, at_least, at_most, near
-from .matched_runs import EXTREME_ALLOWANCE
+from .claims import Claim, above, at_least, at_most, estimate, like_extreme, near
 
 POLICIES = {
     "exact S": 0.1,
@@ -106,11 +105,10 @@ class ControllerProbesStudy(Study):
         ),
         "paper": Preset({}, "10 min"),
     }
+    swept: ClassVar = dict.fromkeys(("probe.task", "probe.noise"), "It runs every case of Table 13")
 
     def validate(self) -> None:
-        for field in ("task", "noise"):
-            if (value := getattr(self.probe, field)) != getattr(ControllerProbe(), field):
-                raise ConfigError(f"probe.{field} is {value}, but the study sets it. Leave it as it was.")
+        super().validate()
         if self.steps % self.probe.minibatches or self.steps < 2 * self.probe.minibatches:
             raise ConfigError(
                 f"steps is {self.steps}, but must be two or more times probe.minibatches, "
@@ -175,7 +173,7 @@ class ControllerProbesStudy(Study):
                     "Table 13",
                     f"our mean less the paper's, in the furthest of 24 cells ({where})",
                     0.0,
-                    _mean(worst),
+                    estimate(worst),
                     near(0.0, TOLERANCES[quantity]),
                 )
         yield from self._stated(values.sel(case="exact S"))
@@ -191,9 +189,7 @@ class ControllerProbesStudy(Study):
             ("settled", "last change of validation loss", 0.000541, abs(final - before)),
         ):
             largest = float(np.max(measured.values))
-            yield Claim(
-                name, "Appendix N", f"largest {what}", paper, largest, at_most(EXTREME_ALLOWANCE * paper)
-            )
+            yield Claim(name, "Appendix N", f"largest {what}", paper, largest, like_extreme(paper))
 
     def _stated(self, exact_s: xr.Dataset) -> Iterator[Claim]:
         """What Appendix N says of the exact S code."""
@@ -212,10 +208,10 @@ class ControllerProbesStudy(Study):
             yield claim("restored", what, stated["restored"], share, at_least(0.8))
             for name, tolerance in (("gap", 0.005), ("return", 0.002)):
                 what, paper = f"MLP {name}, balanced less original", stated[name]
-                yield claim(f"{name}-change", what, paper, _mean(change[name]), near(paper, tolerance))
+                yield claim(f"{name}-change", what, paper, estimate(change[name]), near(paper, tolerance))
             same_sign = above(0) if stated["OLS"] > 0 else at_most(0)
-            yield claim("ols-sign", "OLS gap, balanced", stated["OLS"], _mean(ols), same_sign)
-            smaller, larger = _mean(balanced + 0.25 - self.delta), _mean(original + 0.75 - self.delta)
+            yield claim("ols-sign", "OLS gap, balanced", stated["OLS"], estimate(ols), same_sign)
+            smaller, larger = estimate(balanced + 0.25 - self.delta), estimate(original + 0.75 - self.delta)
             yield claim("margin-0.25", "MLP gap at delta 0.25, balanced", None, smaller, at_most(0))
             yield claim("margin-0.75", "MLP gap at delta 0.75, original", None, larger, above(0))
 
@@ -261,6 +257,3 @@ class ControllerProbesStudy(Study):
         axes[0, 0].legend(title="Controller fitted to", loc="lower right")
         caption = f"The mean gap over {self.seeds} seeds, for each controller on the two exact codes."
         yield Picture("gaps", figure, caption)
-
-
-_mean = functools.partial(stats.interval, drop_failed=True)

@@ -18,8 +18,9 @@ from scst_jax.theory.continuations import Design, Schedule, supports_of
 from scst_jax.theory.matched_fits import fit_each, matched_datasets
 
 from .base import Preset, Study, Workspace
-from .claims import Claim, at_most, near
-from .matched_runs import CODE, EXTREME_ALLOWANCE, Task, each_seed, require_whole_records
+from .claims import Claim, at_most, estimate, like_extreme, near
+from .matched_runs import CODE, Task, require_whole_records
+from .seed_threads import each_seed
 
 STARTS = xr.DataArray([[0.5, 0.5], [0.05, 0.95]], {"start": ["common", "local"], "fitted": ["S", "E"]})
 """The first p(E) of each code's two continuations."""
@@ -83,9 +84,9 @@ class DimensionsStudy(Study):
 
     def validate(self) -> None:
         require_whole_records(self.steps, self.record_every)
-        for name, sizes in (("features", self.features), ("dims", self.dims)):
-            if not sizes or len(set(sizes)) < len(sizes) or min(sizes) < 2:
-                raise ConfigError(f"{name} is {sizes}, but must hold one or more different sizes above 1.")
+        self.require_choices("features", "dims")
+        if 1 in self.dims:
+            raise ConfigError(f"dims is {self.dims}, but each must be above 1.")
         for features, dim in self._settings().values():
             if features % dim or features == dim:
                 raise ConfigError(
@@ -141,7 +142,7 @@ class DimensionsStudy(Study):
             for name, reported in zip(COLUMNS, TABLE_10.get(setting, (None,) * 4), strict=True):
                 accepts = near(reported, TOLERANCE)
                 if name == "excess" and reported:
-                    accepts = at_most(EXTREME_ALLOWANCE * reported)
+                    accepts = like_extreme(reported)
                 yield Claim(f"{name}/{setting}", "Table 10", COLUMNS[name], reported, row[name], accepts)
         yield from _stated(results)
 
@@ -185,8 +186,8 @@ def _row(results: xr.Dataset) -> dict[str, float | stats.Estimate]:
     gaps, returns = common["gap"].isel(step=0), common["return"].isel(step=-1)
     return {
         "excess": float(np.max(results["excess"].values)),
-        "gap-S": stats.interval(gaps.sel(fitted="S"), drop_failed=True),
-        "gap-E": stats.interval(gaps.sel(fitted="E"), drop_failed=True),
+        "gap-S": estimate(gaps.sel(fitted="S")),
+        "gap-E": estimate(gaps.sel(fitted="E")),
         "advantage": stats.paired(returns, "E", "S", "fitted", drop_failed=True),
     }
 

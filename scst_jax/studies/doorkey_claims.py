@@ -1,6 +1,5 @@
 """What Appendix P reports, and the ranges in which the DoorKey study bears it out."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,9 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from scst_jax import stats
-
-from .claims import Claim, above, at_most, near
+from .claims import Claim, above, at_most, estimate, near
 
 PARENT = "parent"
 """The arm that holds a condition's results before any fork."""
@@ -71,8 +68,6 @@ SEED_MARGIN = 0.1
 """Three seeds say little of a mean, so a success rate may lie this far outside the span of the paper's."""
 EXPOSURE_MARGIN = 0.03
 
-mean = functools.partial(stats.interval, drop_failed=True)
-
 
 def reported_success(condition: str, arm: str = PARENT) -> np.ndarray:
     return np.array(ENDPOINTS[condition, arm][0]) / 100
@@ -130,12 +125,14 @@ def _endpoints(found: dict[tuple[str, str], xr.Dataset]) -> Iterator[Claim]:
             # The paper gives no seed's return, so its returns are taken to spread as its success rates do.
             accepts = _widened(success - success.mean() + reported, SEED_MARGIN)
             what = f"{quantity} from native starts"
-            yield Claim(f"{quantity}/{name}", source, what, reported, mean(cell[quantity]), accepts)
+            yield Claim(f"{quantity}/{name}", source, what, reported, estimate(cell[quantity]), accepts)
         if arm != PARENT:
             continue
         for event, rate in MILESTONES.get(condition, {}).items():
             what = f"share of episodes with the {event}"
-            yield Claim(f"{event}/{name}", "P.1", what, rate, mean(cell[event]), near(rate, 2 * SEED_MARGIN))
+            yield Claim(
+                f"{event}/{name}", "P.1", what, rate, estimate(cell[event]), near(rate, 2 * SEED_MARGIN)
+            )
         count, measured = 112_232 if small else 456_296, float(cell["parameters"].max())
         yield Claim(f"parameters/{name}", "P.1", "trainable parameters", count, measured, near(count, 0))
 
@@ -148,7 +145,7 @@ def _contrasts(found: dict[tuple[str, str], xr.Dataset]) -> Iterator[Claim]:
             reported = reported_success(*first) - reported_success(*second)
             source, part = ("Table 15", 0) if first[1] == PARENT else ("Table 18", 1)
             what = f"success of {first[part]} less {second[part]}"
-            measured = mean(found[first]["success"] - found[second]["success"])
+            measured = estimate(found[first]["success"] - found[second]["success"])
             accepts = above(0) if gain else _widened(reported, SEED_MARGIN)
             yield Claim(name, source, what, round(reported.mean(), 4), measured, accepts)
 
@@ -173,9 +170,11 @@ def _panel(found: dict[tuple[str, str], xr.Dataset]) -> Iterator[Claim]:
             continue
         for probe, (before, after), accepts in zip(PROBES, levels, (above(0), at_most(0)), strict=False):
             what, change = f"{probe.replace('_', ' ')}, factor less native", factor[probe] - native[probe]
-            yield Claim(f"{probe}/{name}", "Table 19", what, round(after - before, 3), mean(change), accepts)
+            yield Claim(
+                f"{probe}/{name}", "Table 19", what, round(after - before, 3), estimate(change), accepts
+            )
         what = "change in optimal probability without the parallel key displacement"
-        yield Claim(f"patch/{name}", "P.3", what, patch, mean(factor["patch_parallel"]), near(0, 0.02))
+        yield Claim(f"patch/{name}", "P.3", what, patch, estimate(factor["patch_parallel"]), near(0, 0.02))
         if encoder == "frozen":
             drift = float(abs(factor - found[condition, PARENT])["code_alignment"].max())
             yield Claim(f"alignment/{name}", "P.3", "change in the code's alignment", 0, drift, at_most(1e-5))
@@ -185,7 +184,7 @@ def _exposure(forks: dict[str, xr.Dataset]) -> Iterator[Claim]:
     for exposure, runs in forks.items():
         for what, share in delivered(runs).items():
             if span := DELIVERED[what].get(exposure):
-                name, measured = what.replace(" ", "-"), mean(share.mean("run", skipna=False))
+                name, measured = what.replace(" ", "-"), estimate(share.mean("run", skipna=False))
                 what = f"share of {what} (the paper's runs have {span[0]} to {span[1]})"
                 yield Claim(
                     f"{name}/{exposure}", "P.4", what, None, measured, _widened(span, EXPOSURE_MARGIN)
@@ -193,7 +192,7 @@ def _exposure(forks: dict[str, xr.Dataset]) -> Iterator[Claim]:
         # Table 20 pools both ranks and both encoders, so it says nothing of a part of them.
         whole = runs.sizes["run"] == len(PANEL)
         for (ending, share), count in zip(endings(runs).items(), FAILURES[exposure], strict=True):
-            reported, measured = round(count / 2400, 4), mean(share.mean("run", skipna=False))
+            reported, measured = round(count / 2400, 4), estimate(share.mean("run", skipna=False))
             name, what = f"{ending.replace(' ', '-')}/{exposure}", f"share of episodes that end with {ending}"
             yield Claim(
                 name, "Table 20", what, reported, measured, near(reported, SEED_MARGIN) if whole else None

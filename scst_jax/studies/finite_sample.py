@@ -243,7 +243,7 @@ def _optimum(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _population(p: np.ndarray) -> np.ndarray:
-    return _optimum(np.stack([p, np.ones_like(p), 1 - p], axis=-1))[1]
+    return np.stack(theory.three_feature_frame(p)[1:], axis=-1)
 
 
 def _difference(overlap: xr.DataArray) -> xr.DataArray:

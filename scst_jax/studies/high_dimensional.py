@@ -9,14 +9,14 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from scst_jax import plots, stats
+from scst_jax import plots
 from scst_jax.agents import PPO, matching_ppo, measure_matching, route_probability
 from scst_jax.agents.routing import Floored, before_floor
-from scst_jax.envs.config import ConfigError, Count, override, validate
+from scst_jax.envs.config import Count, override, validate
 from scst_jax.reports import Picture, Table
 
 from .base import Preset, Study, Workspace
-from .claims import Claim, above, at_most, near
+from .claims import Claim, above, at_most, estimate, near
 
 RANKS = {16: (8, 16), 32: (8, 16, 32), 64: (32, 64)}
 CONTROLLERS = ("linear", "mlp")
@@ -100,8 +100,7 @@ class HighDimensionalStudy(Study):
 
     def validate(self) -> None:
         super().validate()
-        if not (self.features and self.starts):
-            raise ConfigError("features and starts must each hold at least one value.")
+        self.require_choices("features", "starts")
         for count in self.features:
             for rank in self._ranks(count):
                 validate(override(self.ppo, {"env.features": count, "network.rank": rank}))
@@ -139,7 +138,7 @@ class HighDimensionalStudy(Study):
             reported = REPORTED.get(labels, [None] * len(TOLERANCES))
             for (quantity, tolerance), value in zip(TOLERANCES.items(), reported, strict=True):
                 name = "{}/n{}-k{}-{}-p{}".format(quantity, *labels)
-                measured = stats.interval(condition[quantity], drop_failed=True)
+                measured = estimate(condition[quantity])
                 tolerance /= labels[0] - 2 if quantity == "gap" else 1
                 yield Claim(
                     name, "Table 14", quantity.replace("_", " "), value, measured, near(value, tolerance)

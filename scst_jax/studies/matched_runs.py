@@ -1,7 +1,6 @@
 """What the `matching` and `dimensions` studies share: measuring codes, and letting them learn on."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -11,14 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from scst_jax import theory
 from scst_jax.envs.config import ConfigError
-from scst_jax.runner.execution import cores
 from scst_jax.theory.continuations import Design, Schedule, continue_learning, forced_losses, supports_of
 from scst_jax.theory.laws import Laws
 
 CODE = ("axis", "feature")
 """The last two dimensions of a labelled array of codes."""
-EXTREME_ALLOWANCE = 2
-"""The paper's largest errors are extremes of other random draws, so this multiple of one agrees with it."""
 
 
 class Task(NamedTuple):
@@ -60,16 +56,6 @@ class Task(NamedTuple):
                 "final_code": codes.isel(step=-1, drop=True),
             }
         )
-
-
-def each_seed(run: Callable[[int], xr.Dataset], seeds: int) -> xr.Dataset:
-    """A core for each seed. The first goes alone, so that its programs are compiled only once."""
-    first, pool = run(0), ThreadPoolExecutor(cores())
-    try:
-        rest = list(pool.map(run, range(1, seeds)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return xr.concat([first, *rest], "seed").assign_coords(seed=range(seeds))
 
 
 def require_whole_records(steps: int, record_every: int) -> None:

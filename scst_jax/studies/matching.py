@@ -17,8 +17,9 @@ from scst_jax.theory.continuations import Design, Schedule, supports_of
 from scst_jax.theory.matched_fits import fit_each, matched_datasets
 
 from .base import Preset, Study, Workspace
-from .claims import Claim, at_most, near
-from .matched_runs import CODE, EXTREME_ALLOWANCE, Task, each_seed, require_whole_records
+from .claims import Claim, estimate, like_extreme, near
+from .matched_runs import CODE, Task, require_whole_records
+from .seed_threads import each_seed
 
 FEATURES, DIM = 4, 2
 LAWS = theory.matching_complement(DIM).laws
@@ -92,11 +93,9 @@ class MatchingStudy(Study):
 
     def validate(self) -> None:
         require_whole_records(self.steps, self.record_every)
-        if not self.exposures or len(set(self.exposures)) < len(self.exposures) or 0.5 in self.exposures:
-            raise ConfigError(
-                f"exposures is {self.exposures}, but must hold one or more different shares. None may be "
-                "0.5, where the optimal code is not unique."
-            )
+        self.require_choices("exposures")
+        if 0.5 in self.exposures:
+            raise ConfigError("exposures holds 0.5, where the optimal code is not unique.")
         for exposure in self.exposures:
             if not math.isclose(exposure * self.draws, round(exposure * self.draws)):
                 raise ConfigError(
@@ -163,7 +162,7 @@ class MatchingStudy(Study):
             enumerate(TOLERANCES.items()), self.exposures
         ):
             reported = round(np.mean(TABLE_9[exposure], 0)[column], 6) if exposure in TABLE_9 else None
-            measured = stats.interval(seeds[name].sel(exposure=exposure), drop_failed=True)
+            measured = estimate(seeds[name].sel(exposure=exposure))
             claim = f"{name.replace('_', '-')}/{exposure}"
             yield Claim(claim, "Table 9", COLUMNS[name], reported, measured, near(reported, tolerance))
 
@@ -174,7 +173,7 @@ class MatchingStudy(Study):
             ("overlap-error", "Table 9", "error of a squared overlap", 0.002418, seeds["overlap_error"]),
             ("fitting-excess", "Appendix L.1", "loss above the population optimum", 4.444e-4, excess),
         ):
-            accepts = at_most(EXTREME_ALLOWANCE * reported)
+            accepts = like_extreme(reported)
             yield Claim(name, source, f"largest {what}", reported, float(np.max(values.values)), accepts)
 
         floor = xr.where(share > 0.5, 0.95, 0.05)

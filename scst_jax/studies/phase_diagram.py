@@ -66,11 +66,10 @@ class PhaseDiagramStudy(Study):
         if not 0 < self.delta < 1:
             raise ConfigError(f"delta is {self.delta}, but a trap needs it strictly between 0 and 1.")
         for name, high in (("width_deltas", 1), ("noise_variances", math.inf)):
+            self.require_choices(name)
             values = getattr(self, name)
-            if not values or len(set(values)) < len(values) or not all(0 < x < high for x in values):
-                raise ConfigError(
-                    f"{name} is {values}, but must hold one or more different numbers in (0, {high})."
-                )
+            if not all(0 < x < high for x in values):
+                raise ConfigError(f"{name} is {values}, but each must lie in (0, {high}).")
 
     def run(self, workspace: Workspace) -> xr.Dataset:
         with jax.enable_x64(True):

@@ -27,6 +27,7 @@ STUDIES = {
 
 
 def find(name: str) -> type[Study]:
+    """The class of a study in `STUDIES`. Its `preset(name)` gives a protocol."""
     if name not in STUDIES:
         raise unknown("study", name, STUDIES)
     study: type[Study] = pkgutil.resolve_name(f"{__package__}.{STUDIES[name]}")

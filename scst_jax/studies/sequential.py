@@ -57,8 +57,7 @@ class SequentialStudy(Study):
 
     def validate(self) -> None:
         super().validate()
-        if not self.starts:
-            raise ConfigError("starts must hold at least one probability.")
+        self.require_choices("starts")
         if self.period % self.ppo.steps_per_update:
             raise ConfigError(
                 f"period is {self.period}, but must be a multiple of {self.ppo.steps_per_update}."

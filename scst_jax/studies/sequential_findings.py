@@ -1,6 +1,5 @@
 """The claims, tables and figure of the sequential study."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats
 from scst_jax.reports import Picture, Table, number
 
-from .claims import Claim, above, near
+from .claims import Claim, above, estimate, near, proportion
 
 # Table 11, by rank and first probability of E.
 ORDINARY = {"narrow": {0.1: 0.606, 0.5: 0.605, 0.9: 0.606}, "wide": {0.1: 1.673, 0.5: 1.676, 0.9: 1.675}}
@@ -45,8 +44,6 @@ FORKS = {
 LATE = {"mask": (0.615, 0.628), "late": (0.612, 0.636)}
 TOLERANCES = {"narrow": 0.15, "wide": 0.03, "ordinary": 0.03, "late": 0.05, "error": 0.06, "joint_harm": 0.04}
 
-_mean = functools.partial(stats.interval, drop_failed=True)
-
 
 def join(parts: Mapping[str, xr.Dataset]) -> xr.Dataset:
     """Several datasets in one, with every name prefixed by its part's."""
@@ -76,17 +73,12 @@ def _cells(results: xr.Dataset) -> xr.Dataset:
     return xr.concat(cells, xr.DataArray(list(FORKS["return"]), dims="arm"))
 
 
-def _positive(values: xr.DataArray) -> stats.Estimate:
-    """The share among the seeds that did not fail."""
-    return stats.binomial(values.dropna("seed") > 0)._replace(dropped=int(values.isnull().sum()))
-
-
 def claims(results: xr.Dataset, period: int) -> Iterator[Claim]:
     yield from _ordinary_claims(_part(results, "ordinary"))
     yield from _fork_claims(_cells(results))
     halfway = _part(results, "fork")["curve"].sel(rank="narrow", arm="hub", step=2 * period)
     what = "return after one period from the Hub; the paper's is one seed's"
-    yield Claim("late/fresh", "Table 12", what, 0.445, _mean(halfway), near(0.445, TOLERANCES["narrow"]))
+    yield Claim("late/fresh", "Table 12", what, 0.445, estimate(halfway), near(0.445, TOLERANCES["narrow"]))
     for name, (low, high) in LATE.items() if "late.curve" in results else ():
         for arm, returns in plots.conditions(_part(results, name)["return"]):
             known, margin = not arm.startswith("uniform"), TOLERANCES["late"]
@@ -101,11 +93,10 @@ def _ordinary_claims(ordinary: xr.Dataset) -> Iterator[Claim]:
         for rank, sign in (("narrow", -1), ("wide", 1)):
             value, own, name = ORDINARY[rank].get(start), runs.sel(rank=rank), f"{rank}-p{start}"
             accepts = near(value, TOLERANCES["ordinary"])
-            yield Claim(f"ordinary/{name}", "Table 11", "return", value, _mean(own["return"]), accepts)
+            yield Claim(f"ordinary/{name}", "Table 11", "return", value, estimate(own["return"]), accepts)
             what = f"seeds whose forced gap favours {'S' if sign < 0 else 'E'}"
-            yield Claim(
-                f"gap-sign/{name}", "Appendix M.2", what, 1.0, _positive(sign * own["gap"]), above(0.5)
-            )
+            favours = proportion((sign * own["gap"] > 0).where(own["gap"].notnull()))
+            yield Claim(f"gap-sign/{name}", "Appendix M.2", what, 1.0, favours, above(0.5))
         harm = stats.paired(runs["partner_harm"], "narrow", "wide", "rank", drop_failed=True)
         yield Claim(f"partner-harm/p{start}", "Figure 10", "narrow less wide", None, harm, above(0))
 
@@ -115,7 +106,7 @@ def _fork_claims(cells: xr.Dataset) -> Iterator[Claim]:
         for name, value in reported.items():
             tolerance = TOLERANCES.get(quantity) or TOLERANCES[name.split("/")[0]]
             source = "Table 3" if quantity == "return" and "parent" not in name else "Appendix M.4"
-            measured, what = _mean(cells[quantity].sel(arm=name)), quantity.replace("_", " ")
+            measured, what = estimate(cells[quantity].sel(arm=name)), quantity.replace("_", " ")
             yield Claim(f"{quantity}/{name}", source, what, value, measured, near(value, tolerance))
 
     def effect(quantity: str, rank: str, suffix: str = "") -> xr.DataArray:
@@ -145,7 +136,7 @@ def _fork_claims(cells: xr.Dataset) -> Iterator[Claim]:
         ("interaction/rank", "Appendix M.4", "narrow less wide gain", 0.762, narrow - wide, "narrow"),
         ("change/joint_harm", "Appendix M.4", "uniform less Hub starts", -0.220, harm, "joint_harm"),
     ):
-        yield Claim(name, source, what, value, _mean(differences), near(value, TOLERANCES[kind]))
+        yield Claim(name, source, what, value, estimate(differences), near(value, TOLERANCES[kind]))
     for name, differences in {
         "return": narrow,
         "return-frozen": frozen,
@@ -154,7 +145,8 @@ def _fork_claims(cells: xr.Dataset) -> Iterator[Claim]:
         "joint_harm": -harm,
     }.items():
         what = "narrow seeds that uniform starts improve"
-        yield Claim(f"improved/{name}", "Appendix M.4", what, 1.0, _positive(differences), above(0.5))
+        improved = proportion((differences > 0).where(differences.notnull()))
+        yield Claim(f"improved/{name}", "Appendix M.4", what, 1.0, improved, above(0.5))
 
 
 def tables(results: xr.Dataset) -> Iterator[Table]:

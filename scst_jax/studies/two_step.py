@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 
 from scst_jax import plots, stats
 from scst_jax.agents import PPO, measure_trap, route_probability, two_step_ppo
-from scst_jax.envs.config import ConfigError, Count, Natural, Range, override, validate
+from scst_jax.envs.config import Count, Natural, Range, override, validate
 from scst_jax.reports import Picture, Table, number, span
 
 from .base import Preset, Study, Workspace
-from .claims import Claim, above, at_most, near
+from .claims import Claim, above, at_most, estimate, near, proportion
 
 HIGH_SEEDS_FROM = 100_000
 """The two starts have independent seeds. Ranks and the comparator share theirs, and so all random streams."""
@@ -26,8 +26,6 @@ REPORTED = {
     "gap": {"rank2-low": -0.313, "rank2-high": 0.651, "rank64-low": 0.153, "rank64-high": 0.154},
     "return": {"rank2-low": -0.2511, "rank2-high": -0.1205, "rank64-low": -0.0260, "rank64-high": -0.0281},
 }
-
-_mean = functools.partial(stats.interval, drop_failed=True)
 
 
 class TwoStepStudy(Study):
@@ -68,8 +66,7 @@ class TwoStepStudy(Study):
 
     def validate(self) -> None:
         super().validate()
-        if not self.ranks or len(set(self.ranks)) < len(self.ranks):
-            raise ConfigError(f"ranks is {self.ranks}, but must hold one or more different ranks.")
+        self.require_choices("ranks")
         for rank in self.ranks:
             for start in (self.low_start, self.high_start):
                 validate(override(self.ppo, {"network.rank": rank, "network.initial_route": start}))
@@ -109,17 +106,14 @@ class TwoStepStudy(Study):
             for name, arm in arms.items():
                 value, source = reported.get(name), "Appendix J" if name == COMPARATOR else "Table 2"
                 if quantity == "trapped":
-                    what, measured, tolerance = (
-                        "share of runs ending with p(E) < 0.5",
-                        _share(arm, arm["trapped"]),
-                        0.1,
-                    )
+                    what, measured = "share of runs ending with p(E) < 0.5", proportion(arm["trapped"])
+                    tolerance = 0.1
                 elif quantity == "gap":
                     # One run in a hundred that escapes moves the first arm's mean by 0.01.
-                    what, measured = "forced return of E less that of S", _mean(arm["gap"])
+                    what, measured = "forced return of E less that of S", estimate(arm["gap"])
                     tolerance = 0.1 if name == "rank2-low" else 0.03
                 else:
-                    what, measured, tolerance = "deployed return", _mean(arm["deployed_return"]), 0.015
+                    what, measured, tolerance = "deployed return", estimate(arm["deployed_return"]), 0.015
                 yield Claim(f"{quantity}/{name}", source, what, value, measured, near(value, tolerance))
         yield from self._gates(arms)
 
@@ -136,14 +130,14 @@ class TwoStepStudy(Study):
         variance = self.ppo.env.noise**2  # type: ignore[attr-defined]
         achievable = variance / (1 + variance) + 2 * variance / (1 + 2 * variance)
 
-        yield gate("F2", "low starts that are trapped", 0.96, _share(low, low["trapped"]), above(0.8))
-        yield gate("F3", "high starts that are not trapped", 1.0, _share(high, ~high["trapped"]), above(0.8))
+        yield gate("F2", "low starts that are trapped", 0.96, proportion(low["trapped"]), above(0.8))
+        yield gate("F3", "high starts that are not trapped", 1.0, proportion(1 - high["trapped"]), above(0.8))
         sides = {
-            "trapped": (low, low["trapped"], "error_s", -1),
-            "escaped": (high, ~high["trapped"], "error_e", 1),
+            "trapped": (low, low["trapped"] == 1, "error_s", -1),
+            "escaped": (high, high["trapped"] == 0, "error_e", 1),
         }
         for side, (arm, chosen, error, sign) in sides.items():
-            runs = arm.isel(seed=(chosen & arm["finite"]).values)
+            runs = arm.isel(seed=chosen.values)
             competent = stats.binomial(runs[error] <= 1.1 * achievable)
             ordered = stats.binomial(sign * runs["contrast"] < 0)
             signed = stats.binomial(sign * runs["gap"] > 0)
@@ -165,13 +159,13 @@ class TwoStepStudy(Study):
             }
             extra = stats.unpaired(cost["low"], cost["high"], drop_failed=True)
             yield gate(
-                "F7/rank", "return of wide less narrow rank, from low", 0.225, _mean(cost["low"]), above(0)
+                "F7/rank", "return of wide less narrow rank, from low", 0.225, estimate(cost["low"]), above(0)
             )
             yield gate("F7/interaction", "that cost of rank from low, less from high", 0.133, extra, above(0))
             for start in ("low", "high"):
                 arm = arms[f"{wide}-{start}"]
                 yield gate(
-                    f"F4/{start}", "wide runs that are trapped", 0.0, _share(arm, arm["trapped"]), one_in_100
+                    f"F4/{start}", "wide runs that are trapped", 0.0, proportion(arm["trapped"]), one_in_100
                 )
 
         drift = max(float(arm["drift"].max()) for arm in arms.values())
@@ -181,14 +175,14 @@ class TwoStepStudy(Study):
         rows = []
         for name, arm in _arms(results).items():
             trapped, gap, deployed = (reported.get(name) for reported in REPORTED.values())
-            returns = _mean(arm["deployed_return"])
+            returns = estimate(arm["deployed_return"])
             failed = f" ({returns.dropped} failed)" if returns.dropped else ""
             rows.append(
                 [
                     name,
                     f"{int(arm['trapped'].sum())}/{returns.seeds}{failed}",
                     "" if trapped is None else f"{round(100 * trapped)}/100",
-                    f"{_mean(arm['gap']).value:.3f}",
+                    f"{estimate(arm['gap']).value:.3f}",
                     number(gap),
                     f"{returns.value:.4f} {span(round(returns.low, 4), round(returns.high, 4))}",
                     number(deployed),
@@ -230,8 +224,7 @@ class TwoStepStudy(Study):
 def _derived(results: xr.Dataset) -> xr.Dataset:
     tail = results["route_curve"].isel(step=slice(3 * results.sizes["step"] // 4, None))
     return results.assign(
-        finite=np.isfinite(results["deployed_return"]),
-        trapped=results["route_probability"] < 0.5,
+        trapped=(results["route_probability"] < 0.5).where(np.isfinite(results["deployed_return"])),
         contrast=results["cross_talk_12"] - results["cross_talk_23"],
         drift=tail.max("step") - tail.min("step"),
     )
@@ -241,8 +234,3 @@ def _arms(results: xr.Dataset) -> dict[str, xr.Dataset]:
     """Each arm's own seeds: the comparator has fewer."""
     arms = {str(name): _derived(results.sel(arm=name, drop=True)) for name in results["arm"].values}
     return {name: arm.dropna("seed", subset=["seed_number"]) for name, arm in arms.items()}
-
-
-def _share(arm: xr.Dataset, flags: xr.DataArray) -> stats.Estimate:
-    """The share among the seeds that did not fail."""
-    return stats.binomial(flags[arm["finite"]])._replace(dropped=int((~arm["finite"]).sum()))

@@ -8,6 +8,7 @@ import xarray as xr
 from scst_jax import studies, theory
 from scst_jax.envs.config import ConfigError
 from scst_jax.studies.matched_runs import CODE, Task
+from scst_jax.studies.seed_threads import each_seed
 from scst_jax.theory.continuations import Design, Schedule
 
 
@@ -55,3 +56,9 @@ def test_the_full_protocol_bears_out_the_paper(name, tmp_path):
     # An extreme over a few fits varies too much with the platform's rounding and draws to be pinned.
     means = [claim for claim in claims if claim["id"] not in ("overlap-error", "fitting-excess")]
     assert {claim["verdict"] for claim in means} == {"agrees"}
+
+
+def test_every_seed_gets_the_callers_precision():
+    with jax.enable_x64(True):
+        found = each_seed(lambda _: xr.Dataset({"bytes": jax.numpy.zeros(()).dtype.itemsize}), 3)
+    assert found["bytes"].values.tolist() == [8, 8, 8]
