@@ -36,6 +36,8 @@ class ProbeState(NamedTuple):
 
 
 class ProbeTask(Config):
+    """The frozen code that a `ControllerProbe` reads, and the data that it is fitted to."""
+
     code: tuple[tuple[float, ...], ...] = ((1.0, 1.0, 0.0), (0.0, 0.0, 1.0))
     """A row for each dimension, and a column for each of the three features."""
     exposure: Fraction = 0.1

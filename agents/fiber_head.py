@@ -17,6 +17,8 @@ Path = tuple[str, ...]
 
 
 class HeadWrite(NamedTuple):
+    """What `write_head` returns: the variables to go on with, and the evidence for them."""
+
     variables: Variables
     """As they were given, bit for bit, unless the outcome is COMMITTED."""
     result: fiber.Write

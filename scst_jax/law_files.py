@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from scst_jax.csv_files import Names, Row, read_text, records
 from scst_jax.envs.config import ConfigError
-from scst_jax.runner.directory import PathLike
+from scst_jax.runner.directory import PathLike, as_path
 from scst_jax.theory.laws import Laws
 
 COLUMNS = ("action", "feature_i", "feature_j", "probability")
@@ -35,7 +34,7 @@ def read_laws(
     either order or in both, and a pair that is left out has probability zero.
     """
     try:
-        return _assemble(records(read_text(Path(path), MOST_BYTES), COLUMNS), most_actions, most_features)
+        return _assemble(records(read_text(as_path(path), MOST_BYTES), COLUMNS), most_actions, most_features)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 

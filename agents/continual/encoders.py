@@ -70,8 +70,11 @@ def _fold(
     return jax.lax.while_loop(lambda now: now[0] < count, group, (jnp.int32(0), initial))[1]
 
 
-def _pretrained(given: Variables, expected: Any) -> dict[str, Any]:
-    found, wanted = signature(given), signature(expected)
+def _initial(given: Variables | None, draw: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+    """Pretrained variables, which must be shaped like drawn ones, or else drawn ones."""
+    if given is None:
+        return dict(draw())
+    found, wanted = signature(given), signature(jax.eval_shape(draw))
     for path in wanted | found:
         if found.get(path) != wanted.get(path):
             raise ConfigError(
@@ -93,10 +96,7 @@ class FlaxEncoder(Encoder):
     """Pretrained ones. Without them each seed draws its own."""
 
     def init(self, key: PRNGKeyArray, inputs: Inputs) -> dict[str, Any]:
-        def fresh() -> dict[str, Any]:
-            return dict(self.module.init(key, inputs, **self._mode(training=False)))
-
-        return fresh() if self.variables is None else _pretrained(self.variables, jax.eval_shape(fresh))
+        return _initial(self.variables, lambda: self.module.init(key, inputs, **self._mode(training=False)))
 
     def features(self, variables: Variables, inputs: Inputs, live: Array, salts: Salts) -> Array:
         def encode(row: Array, salt: Array | None) -> Array:
@@ -135,14 +135,8 @@ class BertEncoder(Encoder):
     """Pretrained ones. Without them each seed draws its own."""
 
     def init(self, key: PRNGKeyArray, inputs: Inputs) -> dict[str, Any]:
-        def fresh() -> dict[str, Any]:
-            return dict(Bert(self.architecture).init(key, inputs))
-
-        return (
-            fresh()
-            if self.params is None
-            else _pretrained({"params": dict(self.params)}, jax.eval_shape(fresh))
-        )
+        given = None if self.params is None else {"params": dict(self.params)}
+        return _initial(given, lambda: Bert(self.architecture).init(key, inputs))
 
     def require_fit(self, inputs: np.ndarray) -> None:
         vocabulary, positions = self.architecture.vocabulary, self.architecture.positions

@@ -42,6 +42,8 @@ class Workload(NamedTuple):
 
 
 class ContinualState(NamedTuple):
+    """All that a `Continual` learner keeps. Its `writes` log each consultation of Fiber."""
+
     key: PRNGKeyArray
     updates: Int[Array, ""]
     params: Params

@@ -16,6 +16,8 @@ Rows = Float[np.ndarray, "steps columns"]
 
 
 class PartnerRepresentation(NamedTuple):
+    """What `partner_representation` found, in shares of the response's variance."""
+
     value: float
     """The share of variance that only the partner explains: `full` minus `displaced`."""
     full: float

@@ -18,6 +18,8 @@ MOST_CLASSES = 100
 
 
 class Decoding(NamedTuple):
+    """What `decode` found, on steps that the classifier was not trained on."""
+
     balanced_accuracy: float
     """The mean of the recalls. Chance is 1 / classes."""
     classes: np.ndarray

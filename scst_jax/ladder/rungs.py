@@ -33,6 +33,8 @@ class Rules(Config):
 
 
 class Check(NamedTuple):
+    """One test on a rung of the ladder, from 1 to 4, with its `evidence` in words."""
+
     rung: int
     name: str
     passed: bool
@@ -40,6 +42,8 @@ class Check(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """How far up the ladder the evidence reaches. Print it to see each check."""
+
     outcome: str | None
     """`"measurement invalid"`, the name of the first failed check of rung 3 or 4, or `"chain supported"`."""
     checks: list[Check]
