@@ -64,10 +64,12 @@ class CrafterStudy(Study):
             "2 min, nearly all compilation",
         ),
         "quick": Preset(
-            {"seeds": 1, "steps": 120_000, "evaluations": 10, "episodes": 128, "clips": 16}
+            {"seeds": 1, "steps": 80_000, "evaluations": 10, "episodes": 128, "clips": 16}
             | {"dreamer.network": SIZES["size1m"]}
             | {"dreamer.batch_size": 8, "dreamer.batch_length": 16, "dreamer.train_ratio": 16}
-            | {"dreamer.learning_rate": 4e-4, "dreamer.warmup_updates": 100},
+            | {"dreamer.learning_rate": 4e-4, "dreamer.warmup_updates": 100}
+            # At ten times the usual rate, the usual entropy bonus lets the policy collapse.
+            | {"dreamer.objective.entropy_coef": 0.01},
             "an hour or two",
         ),
         "paper": Preset(

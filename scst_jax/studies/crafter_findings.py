@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats
 from scst_jax.reports import Picture, Table, number
 
-from .claims import Claim
+from .claims import Claim, estimate
 
 UNIFORM, PROTECTED = ARMS = ("uniform", "protected")
 REPORTED = {UNIFORM: 7.830, PROTECTED: 8.431}
@@ -41,7 +41,7 @@ def claims(results: xr.Dataset) -> Iterator[Claim]:
             ("lead", "", "latest training return less a random policy's", None, lead),
             ("forecast", "", f"pixel error {ahead} steps ahead, over that of repeating a frame", None, ratio),
         ):
-            measured = stats.interval(values.sel(arm=arm), drop_failed=True)
+            measured = estimate(values.sel(arm=arm))
             yield Claim(f"{arm}-{name}", source, f"{arm}: {about}", reported, measured, None)
     gain = stats.paired(final, PROTECTED, UNIFORM, drop_failed=True)
     yield Claim("score-gain", "Table 23", "protected less uniform score", 0.601, gain, None)
