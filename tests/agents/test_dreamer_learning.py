@@ -4,48 +4,63 @@ import pytest
 
 import scst_jax as scst
 from scst_jax import agents, envs
-from scst_jax.agents.dreamer import Objective
+from scst_jax.agents.dreamer import SIZES, Objective
 
 pytestmark = pytest.mark.slow
 
-SMALL = {"batch_size": 8, "batch_length": 16, "warmup_updates": 100, "buffer_size": 50_000}
+SMALL = {"batch_length": 16, "warmup_updates": 100, "buffer_size": 50_000}
 
 
 class Recall(envs.Env):
-    """A sign shows at the first step alone, and the third action must repeat it. Guessing earns 0."""
+    """One of 8 symbols shows at the start, and the fifth action must name it. Guessing earns 1/8.
 
-    action_space = envs.Discrete(2)
-    horizon = 3
+    It shows again once the episode is over.
+    """
+
+    action_space = envs.Discrete(8)
+    horizon = 5
 
     def reset(self, key):
-        state = jnp.float32([jax.random.rademacher(key, ()), 0])
-        return state, state
+        state = jax.random.randint(key, (), 0, 8), 0
+        return state, self.observe(*state)
 
     def step(self, key, state, action):
-        sign, time = state[0], state[1] + 1
+        symbol, time = state[0], state[1] + 1
         over = time == self.horizon
-        return jnp.float32([sign, time]), jnp.float32([0, time]), over * sign * (2 * action - 1), over, False
+        return (symbol, time), self.observe(symbol, time), over & (action == symbol), over, False
+
+    def observe(self, symbol, time):
+        return jnp.append(3 * jax.nn.one_hot(symbol, 8) * (time % self.horizon == 0), time)
+
+
+def final_median(dreamer, steps):
+    returns = scst.train(dreamer, 3, steps=steps, evaluations=4, progress=False).metrics["eval_return"]
+    print(returns.to_pandas())
+    return returns.isel(step=-1).median()
 
 
 def test_it_balances_cartpole():
     dreamer = agents.DreamerV3(
-        "gymnax/CartPole-v1", network="size1m", num_envs=4, train_ratio=16, learning_rate=4e-4, **SMALL
+        "gymnax/CartPole-v1",
+        network=SIZES["tiny"].replace(variables=16, classes=4),
+        objective=Objective(horizon=8, representation_coef=0.003, free_nats=0.1),
+        num_envs=16,
+        train_ratio=16,
+        learning_rate=4e-4,
+        **SMALL,
     )
-    returns = scst.train(dreamer, 3, steps=24_000, evaluations=6, progress=False).metrics["eval_return"]
-    print(returns.to_pandas())
-    assert returns.median("seed").max() >= 400
+    assert final_median(dreamer, 48_000) >= 400
 
 
 def test_it_solves_a_task_that_needs_memory():
     dreamer = agents.DreamerV3(
         Recall(),
         network="tiny",
-        objective=Objective(horizon=8),
+        objective=Objective(horizon=8, entropy_coef=0.05),
+        batch_size=8,
         train_ratio=32,
         learning_rate=1e-3,
         eval_episodes=400,
         **SMALL,
     )
-    returns = scst.train(dreamer, 3, steps=12_000, evaluations=4, progress=False).metrics["eval_return"]
-    print(returns.to_pandas())
-    assert returns.isel(step=-1).median() > 0.8
+    assert final_median(dreamer, 16_000) > 0.8
