@@ -15,8 +15,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from scst_jax.envs.config import Config, ConfigError, Count, Fraction, NonNegative
 
+from .hashing import drop, hashed
 from .layers import matmul
-from .minibatches import hashed
 
 PAD = -1
 _NORMAL = nn.initializers.normal(0.02)
@@ -58,16 +58,11 @@ class Places(NamedTuple):
         return cls(rows, positions, None if salts is None else hashed(salts[rows], positions))
 
 
-def _drop(x: Array, rate: Float[ArrayLike, ""], bits: UInt32[Array, "..."]) -> Array:
-    """Dropout from a hash, which unlike a generator's stream does not depend on where a token was packed."""
-    kept = (bits >> 8).astype(jnp.int32) >= jnp.asarray(rate * 2**24, jnp.int32)
-    return jnp.where(kept, x * (1 / (1 - rate)), 0)
-
-
 def _drop_features(x: Array, rate: Float[ArrayLike, ""], places: Places, site: int) -> Array:
+    """From a hash, which unlike a generator's stream does not depend on where a token was packed."""
     if places.salts is None:
         return x
-    return _drop(x, rate, hashed(hashed(places.salts, site)[..., None], jnp.arange(x.shape[-1])))
+    return drop(x, rate, hashed(hashed(places.salts, site)[..., None], jnp.arange(x.shape[-1])))
 
 
 def _dense(features: int, name: str) -> nn.Dense:
@@ -128,7 +123,7 @@ class Layer(nn.Module):
         if places.salts is not None:
             salts = hashed(hashed(places.salts, site)[:, None], jnp.arange(sizes.heads)[:, None])
             bits = hashed(salts[..., None], around.positions[:, None, None])
-            weights = _drop(weights, sizes.attention_dropout, bits)
+            weights = drop(weights, sizes.attention_dropout, bits)
         attended = _dense(sizes.width, "attended")((weights @ value).swapaxes(1, 2).reshape(x.shape))
         x += _drop_features(attended, sizes.dropout, places, site + 1)
         x = LayerNorm(sizes.norm_epsilon, name="attention_norm")(x)

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import Episodes, reset_all, step_all, where
+from scst_jax.envs.batch import Episodes, repeat, reset_all, step_all, where
 from scst_jax.envs.spaces import RouteAction
 
 from .learner import Actions, Agent, Average, Metrics
-from .policies import repeat
 
 SEGMENT = 50
 """Steps between checks for the end of every episode."""

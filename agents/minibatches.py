@@ -5,21 +5,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from .hashing import mix
 
 ROUNDS = 8
-
-
-def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """MurmurHash3's finaliser: every input bit reaches every output bit."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
-def hashed(salt: UInt32[Array, "..."], index: Int[ArrayLike, "..."]) -> UInt32[Array, "..."]:
-    """Random bits for each index under a random salt, far cheaper than a key's. One salt gives no ties."""
-    return _mix(salt + _mix(jnp.asarray(index, jnp.uint32) + 1))
 
 
 def shuffles(key: PRNGKeyArray, count: int, size: int) -> Int[Array, "count size"]:
@@ -37,8 +27,8 @@ def shuffles(key: PRNGKeyArray, count: int, size: int) -> Int[Array, "count size
 
     def shift(digits: tuple[Array, Array], salts: Array) -> tuple[tuple[Array, Array], None]:
         row, column = digits
-        row = (row + (_mix(column ^ salts[0]) >> 1)) % moduli[0]
-        column = (column + (_mix(row ^ salts[1]) >> 1)) % moduli[1]
+        row = (row + (mix(column ^ salts[0]) >> 1)) % moduli[0]
+        column = (column + (mix(row ^ salts[1]) >> 1)) % moduli[1]
         return (row, column), None
 
     index = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))

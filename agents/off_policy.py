@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import Episodes, where
+from scst_jax.envs.batch import Episodes, merge_leading, repeat, where
 from scst_jax.envs.config import ConfigError, Count, Natural
 from scst_jax.envs.spaces import Box
 
 from .episodes import finished
 from .interventions import Batch, Proposals
 from .learner import Actions, Metrics, Stream
-from .policies import merge_leading, repeat
 from .replay import Replay
 from .replaying import Lesson, Model, Params, ReplayAgent, Scalars, repeated, sound_reward
 

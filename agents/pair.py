@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import where
+from scst_jax.envs.batch import repeat, where
 from scst_jax.envs.chaser import ROLES, Chaser, ChaserState
 from scst_jax.envs.config import ConfigError
 
 from .distributions import Categorical
 from .learner import Actions, Metrics, Stream
-from .policies import repeat
 from .ppo import PPO
 from .ppo_data import PPOState, Trajectory
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Env
-from scst_jax.envs.batch import where
+from scst_jax.envs.batch import merge_leading, repeat, where
 from scst_jax.envs.config import Config, ConfigError, Count
 from scst_jax.envs.spaces import Box, Discrete, Space
 
@@ -21,16 +21,6 @@ from .layers import ACTIVATIONS, MLP, Head, Heads, LowRank, RankProjector, flatt
 class Output(NamedTuple):
     distribution: Distribution
     value: Float[Array, " batch"]
-
-
-def merge_leading(tree: PyTree) -> PyTree:
-    """Turn (time, batch, ...) into (time * batch, ...)."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
-
-
-def repeat(tree: PyTree, size: int) -> PyTree:
-    """A batch of `size` copies."""
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), tree)
 
 
 def per_sample(output: Output) -> Output:

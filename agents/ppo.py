@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from scst_jax.envs.batch import merge_leading, repeat
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 
 from .interventions import Batch, Schedule, refuse, total
@@ -19,7 +20,6 @@ from .minibatches import shuffles, take
 from .normalizer import Normalizer
 from .optimizer_states import hold, inherit
 from .parameters import graft, map_named, signature
-from .policies import merge_leading, repeat
 from .ppo_collecting import Collector
 from .ppo_data import Minibatch, PPOState, Trajectory
 from .ppo_losses import SquaredError, Standardize, clipped_surrogate

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import Draws, Episodes, where
+from scst_jax.envs.batch import Draws, Episodes, merge_leading, where
 from scst_jax.envs.config import ConfigError, Count
 
 from .distributions import draw_noise
@@ -18,7 +18,7 @@ from .interactive import Interactive
 from .interventions import Schedule
 from .layers import named
 from .learner import Actions, Metrics, Stream
-from .policies import FlaxPolicy, MLPPolicy, Output, Policy, merge_leading
+from .policies import FlaxPolicy, MLPPolicy, Output, Policy
 from .ppo_data import PPOState, Trajectory
 
 

@@ -11,6 +11,8 @@ from .normalizer import Normalizer
 
 
 class PPOState(NamedTuple):
+    """All that one seed of PPO keeps between updates."""
+
     params: PyTree
     constants: dict[str, PyTree]
     """The network's other flax collections, such as a projector's basis."""

@@ -11,7 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Step
-from scst_jax.envs.batch import Episodes
+from scst_jax.envs.batch import Episodes, merge_leading, repeat
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 
 from .interactive import Interactive
@@ -21,7 +21,6 @@ from .learner import Actions, Average, Metrics, Stream
 from .optimizer_states import hold
 from .parameters import signature
 from .pfo import PFO
-from .policies import merge_leading, repeat
 from .replay import Replay
 
 SHOWN = 65_536

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from scst_jax.envs.batch import merge_leading
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 
 from .distributions import Gaussian, draw_noise
@@ -16,7 +17,6 @@ from .layers import MLP, Dense, flatten, layer_outputs, torch_uniform
 from .learner import Actions
 from .off_policy import OffPolicy, OffPolicyState
 from .parameters import bundled, unbundled
-from .policies import merge_leading
 from .replaying import Lesson, Model, Params, Scalars
 
 LOG_STD_LIMITS = (-20, 2)

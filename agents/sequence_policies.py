@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Env
+from scst_jax.envs.batch import merge_leading, repeat
 from scst_jax.envs.config import ConfigError, Count, require
 from scst_jax.envs.one_hot import ABSENT, OneHot
 from scst_jax.envs.spaces import Space
 
 from .attention import Block, Cache, Layout, layer_norm
 from .layers import Head, flatten, torch_uniform
-from .policies import Output, Policy, action_heads, merge_leading, repeat
+from .policies import Output, Policy, action_heads
 from .sequence_layers import (
     HE,
     GlorotHead,

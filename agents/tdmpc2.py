@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from scst_jax.envs.batch import merge_leading
 from scst_jax.envs.config import Count, Fraction, Natural, NonNegative
 
 from .interventions import Losses
@@ -15,7 +16,6 @@ from .learner import Actions
 from .mppi import MPPI, Plan, Plans
 from .off_policy import OffPolicy, Transition
 from .parameters import bundled, unbundled
-from .policies import merge_leading
 from .replaying import Lesson, Model, Params, Scalars
 from .tdmpc2_model import Action, Latent, LatentModel, ensemble
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
 from scst_jax.envs.config import Config, ConfigError, Count, Fraction, NonNegative
 
 from .distributions import Gaussian
+from .hashing import drop, hashed
 from .layers import Dense, Initializers, flatten
-from .minibatches import hashed
 from .two_hot import TwoHot
 
 LOG_STD_LIMITS = (-10, 2)
@@ -57,7 +57,7 @@ class Dropout(NamedTuple):
 
     def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
         bits = hashed(self.salt, jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape))
-        return jnp.where((bits >> 8).astype(jnp.int32) >= self.rate * 2**24, x / (1 - self.rate), 0)
+        return drop(x, self.rate, bits)
 
 
 class Normed(nn.Module):

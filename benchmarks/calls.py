@@ -16,7 +16,7 @@ from scst_jax.benchmarks.plsc import recordings
 def prepared(name: str, size: int) -> Callable[[], Any]:
     """The call, with its inputs made. It returns one number."""
     if name == "separator":
-        deltas = np.linspace(0.05, 0.6, 10_000 * size, dtype=np.float32)
+        deltas = jax.numpy.linspace(0.05, 0.6, 10_000 * size, dtype=np.float32)
         return lambda: theory.separator(deltas).mean()
     if name == "fit_code":
         weights = theory.fitting_weights(theory.construct_trap(8, 3).laws, np.array([0.9, 0.1]))

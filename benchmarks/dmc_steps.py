@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from scst_jax import envs
 from scst_jax.envs.batch import reset_all, step_all
 from scst_jax.envs.checks import random_actions
-from scst_jax.runner.blocks import CPU_COMPILER_OPTIONS
+from scst_jax.runner.blocks import compiler_options
 
 
 def main(case: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
         return jax.lax.scan(advance, reset_all(env.reset, keys)[0], actions)[1].sum(0)
 
     keys = jax.random.split(jax.random.key(0), case["episodes"] // batch)
-    options = CPU_COMPILER_OPTIONS if jax.default_backend() == "cpu" else None
+    options = compiler_options(jax.default_backend())
     program = (
         jax.jit(lambda keys: jax.lax.map(episodes, keys), compiler_options=options).lower(keys).compile()
     )

@@ -12,7 +12,7 @@ from scst_jax.agents.bert import Architecture
 from scst_jax.agents.continual import BertEncoder, Continual, ContinualState, Tasks
 from scst_jax.agents.continual.tasks import Rows
 from scst_jax.benchmarks import text_batches
-from scst_jax.runner.blocks import CPU_COMPILER_OPTIONS
+from scst_jax.runner.blocks import compiler_options
 from scst_jax.runner.plan import strengthen
 
 
@@ -24,7 +24,7 @@ def step(learner: Continual, state: ContinualState, ids: jax.Array, count: int) 
 
 def main(case: dict[str, Any]) -> dict[str, Any]:
     tokens, labels, batches = text_batches.make(case)
-    width, on_cpu = case["width"], jax.default_backend() == "cpu"
+    width = case["width"]
     architecture = Architecture(
         case["vocabulary"], tokens.shape[1], width, case["layers"], case["heads"], 4 * width, case["pooling"]
     )
@@ -32,7 +32,7 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
     learner = Continual(tasks, BertEncoder(architecture), encoder_rate=case["rate"], fiber=None)
     learner = jax.device_put(strengthen(learner))
     state = jax.jit(Continual.init)(learner, jax.random.key(0))
-    compiled = jax.jit(step, donate_argnums=1, compiler_options=CPU_COMPILER_OPTIONS if on_cpu else None)
+    compiled = jax.jit(step, donate_argnums=1, compiler_options=compiler_options(jax.default_backend()))
 
     began = time.perf_counter()
     state, loss = jax.block_until_ready(compiled(learner, state, batches[0], 0))

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
-from scst_jax.runner.blocks import CPU_COMPILER_OPTIONS
+from scst_jax.runner.blocks import compiler_options
 
 
 def time_scan(step: Callable[..., Any], init: Callable[[jax.Array], Any], count: int) -> dict[str, Any]:
     """`step(state, key)`, which gives a state and an outcome, in a loop compiled like the runner's."""
-    options = CPU_COMPILER_OPTIONS if jax.default_backend() == "cpu" else None
+    options = compiler_options(jax.default_backend())
     inputs = jax.block_until_ready(
         (jax.jit(init)(jax.random.key(0)), jax.random.split(jax.random.key(1), count))
     )

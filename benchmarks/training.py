@@ -20,7 +20,7 @@ def build(case: dict[str, Any]) -> agents.Learner:
     def fields(*names: str) -> dict[str, Any]:
         return {name: case[name] for name in (*names, "eval_episodes")}
 
-    env = f"gymnax/{case.get('env')}"
+    env: Any = f"gymnax/{case.get('env')}"
     learners: dict[str, Any] = {
         "ppo": lambda: agents.PPO(env, agents.MLPPolicy(case["hidden"]), **fields(*PPO_FIELDS)),
         "two-step": lambda: agents.two_step_ppo(case["rank"], case["initial_route"]).replace(**fields()),
@@ -32,7 +32,9 @@ def build(case: dict[str, Any]) -> agents.Learner:
         "sac": lambda: agents.SAC(env, **fields(*REPLAY_FIELDS, "warmup_steps")),
         "tdmpc2": lambda: agents.TDMPC2.small(env, **fields(*REPLAY_FIELDS, "warmup_steps")),
         "dreamer": lambda: agents.DreamerV3(
-            env, network="tiny", **fields(*REPLAY_FIELDS, "batch_length", "train_ratio", "num_envs")
+            env,
+            network=agents.dreamer.SIZES["tiny"],
+            **fields(*REPLAY_FIELDS, "batch_length", "train_ratio", "num_envs"),
         ),
         "continual": lambda: agents.Continual(
             clusters(30, 10, case["examples"], case["width"]), batch_size=case["batch_size"]

@@ -27,6 +27,16 @@ def where(mask: Bool[Array, "*batch"], chosen: PyTree, other: PyTree) -> PyTree:
     )
 
 
+def merge_leading(tree: PyTree) -> PyTree:
+    """Turn (time, batch, ...) into (time * batch, ...)."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
+
+
+def repeat(tree: PyTree, size: int) -> PyTree:
+    """A batch of `size` copies."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), tree)
+
+
 def nbytes(tree: PyTree) -> int:
     """The size of a pytree of arrays or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

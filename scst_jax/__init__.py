@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from .runner.directory import StorageError
     from .runner.execution import Execution
     from .runner.forks import fork
+    from .runner.reopening import load, resume
     from .runner.rollouts import rollout
     from .runner.run import Run
-    from .runner.training import Interrupted, load, resume, train, train_fn
+    from .runner.training import Interrupted, train, train_fn
 
 __all__ = [
     "Config",
@@ -50,9 +51,10 @@ _HOMES = {
     "runner.directory": ("StorageError",),
     "runner.execution": ("Execution",),
     "runner.forks": ("fork",),
+    "runner.reopening": ("load", "resume"),
     "runner.rollouts": ("rollout",),
     "runner.run": ("Run",),
-    "runner.training": ("Interrupted", "load", "resume", "train", "train_fn"),
+    "runner.training": ("Interrupted", "train", "train_fn"),
 }
 
 

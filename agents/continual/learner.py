@@ -9,8 +9,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from scst_jax.agents.hashing import hashed
 from scst_jax.agents.learner import Learner, Metrics, Stream
-from scst_jax.agents.minibatches import hashed
 from scst_jax.envs.config import ConfigError, Count, NonNegative, unknown
 
 from .consultations import Fiber, Head, Writes, representatives

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt32
 
-from scst_jax.agents.minibatches import hashed
+from scst_jax.agents.hashing import hashed
 from scst_jax.envs.config import ConfigError, Count, Fraction, Natural
 
 from .settings import NEVER, Settings, Step, Switch

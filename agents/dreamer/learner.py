@@ -13,10 +13,9 @@ from scst_jax.agents.episodes import finished
 from scst_jax.agents.interventions import Losses, refuse
 from scst_jax.agents.layers import layer_outputs, named
 from scst_jax.agents.learner import Actions, Average, Metrics, Stream
-from scst_jax.agents.policies import merge_leading, repeat
 from scst_jax.agents.replay import Replay
 from scst_jax.agents.replaying import Lesson, Model, Params, ReplayAgent, Scalars, repeated, sound_reward
-from scst_jax.envs.batch import Episodes, where
+from scst_jax.envs.batch import Episodes, merge_leading, repeat, where
 from scst_jax.envs.config import ConfigError, Count, Fraction, Natural, NonNegative, Range, unknown
 from scst_jax.envs.spaces import Box, Discrete
 

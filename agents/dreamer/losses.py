@@ -10,10 +10,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from scst_jax.agents.distributions import draw_noise
 from scst_jax.agents.interventions import Losses
-from scst_jax.agents.policies import merge_leading
 from scst_jax.agents.replaying import Params, Scalars
 from scst_jax.agents.returns import generalized_advantages
-from scst_jax.envs.batch import where
+from scst_jax.envs.batch import merge_leading, where
 from scst_jax.envs.config import Config, Count, Fraction, NonNegative
 from scst_jax.envs.spaces import Box, Discrete
 

@@ -23,7 +23,8 @@ Images = Float[Array, "batch height width channels"]
 def in_cache(module: nn.Module, layers: Callable[[Any, Images], Images], images: Images) -> Images:
     """`layers(module, images)`. A CPU takes a few images at a time, so that they stay in its cache."""
     size = math.gcd(len(images), CACHED_IMAGES)
-    if jax.default_backend() != "cpu" or size == len(images) or module.scope.mutable:
+    watched = module.is_initializing() or module.is_mutable_collection("intermediates")
+    if jax.default_backend() != "cpu" or size == len(images) or watched:
         return layers(module, images)
     each = nn.scan(
         lambda module, _, few: (None, layers(module, few)),
@@ -81,7 +82,8 @@ def _follow_largest(primals: tuple[list[Images]], tangents: tuple[list[Images]])
 
     @jax.checkpoint
     def choose(place: Array, parts: list[Images]) -> Images:
-        return sum(jnp.where(place == index, part, 0) for index, part in enumerate(parts))
+        a, b, c, d = (jnp.where(place == index, part, 0) for index, part in enumerate(parts))
+        return a + b + c + d
 
     return largest, choose(place, *tangents)
 

@@ -79,18 +79,18 @@ class Decoder(nn.Module):
         vector = None if self.vector is None else Stack(self.width, LAYERS, self.vector, name="vector")(h, z)
         if self.image is None:
             return Senses(None, vector)
-        height, width, _ = self.image
+        height, width, colours = self.image
         grid, channels = (len(h), height // SHRINK, width // SHRINK), CHANNELS[-1] * self.depth
         cells = grid[1] * grid[2]
         by_block = BlockLinear(cells * channels // self.blocks, name="from_h")(to_blocks(h, self.blocks))
         from_h = from_blocks(by_block.reshape(self.blocks, len(h) * cells, -1)).reshape(*grid, channels)
         from_z = linear(cells * channels, "from_z")(Stack(2 * self.width, name="hidden")(z))
         x = Activate(name="norm")(from_h + from_z.reshape(from_h.shape))
-        return Senses(in_cache(self, Decoder._grow, x), vector)
+        return Senses(in_cache(self, lambda decoder, few: decoder._grow(few, colours), x), vector)
 
-    def _grow(self, x: Images) -> Images:
+    def _grow(self, x: Images, colours: int) -> Images:
         for index, multiple in enumerate(CHANNELS[-2::-1]):
             x = Activate(name=f"norm_{index}")(
                 Resample(multiple * self.depth, up=True, name=f"conv_{index}")(x)
             )
-        return nn.sigmoid(Resample(self.image[-1], up=True, name="output")(x).astype(jnp.float32))
+        return nn.sigmoid(Resample(colours, up=True, name="output")(x).astype(jnp.float32))

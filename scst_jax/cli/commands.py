@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 import scst_jax as scst
-from scst_jax import agents, envs, reports, studies
+from scst_jax import agents, envs, reports, run_reports, studies
 from scst_jax.envs.config import Config, ConfigError, override, unknown
 from scst_jax.runner import directory, hosts
 
@@ -85,7 +85,7 @@ def _report(options: Namespace) -> None:
     if "study" in directory.read_config(path):
         return _show_result(studies.report_study(path))
     with directory.locked(path, new=False):
-        reports.report_run(run := scst.load(path))
+        run_reports.report_run(run := scst.load(path))
     return _show_result(run)
 
 
@@ -199,6 +199,8 @@ def _show_fields(config: Config) -> None:
 def _show_result(result: scst.Run | studies.Findings) -> None:
     if not hosts.is_first():
         return
-    for table in result.overview() if isinstance(result, studies.Findings) else [reports.overview(result)]:
+    for table in (
+        result.overview() if isinstance(result, studies.Findings) else [run_reports.overview(result)]
+    ):
         show(table)
     print(f"Report: {Path(str(result.path)) / reports.REPORT}")

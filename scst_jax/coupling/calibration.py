@@ -8,7 +8,7 @@ import xarray as xr
 
 from scst_jax.agents.continual import Continual
 from scst_jax.envs.config import ConfigError
-from scst_jax.studies.base import Workspace
+from scst_jax.runner.workspace import Workspace
 
 
 def calibrate(

@@ -7,7 +7,7 @@ from scst_jax.agents.continual import Continual
 from scst_jax.envs.config import ConfigError
 from scst_jax.runner.plan import read_seeds
 from scst_jax.runner.run import Run
-from scst_jax.studies.base import Workspace
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.fiber import Outcome
 
 from .readouts import consultations

@@ -39,6 +39,10 @@ HOST_COPIES = 2
 """Of a block's state: its snapshot, and what a save or a load holds beside that."""
 
 
+def compiler_options(platform: str) -> dict[str, Any] | None:
+    return CPU_COMPILER_OPTIONS if platform == "cpu" else None
+
+
 class Task(NamedTuple):
     """A function of one lane, `function(learner, seed, own, shared, *static)`, and its arguments' shapes."""
 
@@ -56,7 +60,7 @@ def _jitted(
     static: tuple[Any, ...],
     varying: tuple[bool, ...] | None,
     donate: bool,
-    cpu: bool,
+    platform: str,
 ) -> Any:
     def block(learner: Any, seeds: Any, own: PyTree, shared: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(learner)
@@ -69,9 +73,7 @@ def _jitted(
         return jax.vmap(lane, ([0 if flag else None for flag in varying], 0, 0))(leaves, seeds, own)
 
     block.__name__ = function.__name__.strip("_")
-    return jax.jit(
-        block, donate_argnums=(2,) * donate, compiler_options=CPU_COMPILER_OPTIONS if cpu else None
-    )
+    return jax.jit(block, donate_argnums=(2,) * donate, compiler_options=compiler_options(platform))
 
 
 @dataclasses.dataclass
@@ -116,7 +118,7 @@ class Group:
         leaves, structure = jax.tree.flatten(self.variant.strong)
         learner = jax.tree.unflatten(structure, map(shapes, leaves, self.varying))
         varying = self.varying if self.size > 1 else None
-        jitted = _jitted(task.function, task.static, varying, task.donate, device.platform == "cpu")
+        jitted = _jitted(task.function, task.static, varying, task.donate, device.platform)
         return jitted.lower(
             learner, shapes(np.uint32(0), True), shapes(task.own, True), shapes(task.shared, False)
         )

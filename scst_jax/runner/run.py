@@ -184,7 +184,7 @@ class Run:
         return plots.curves(self.metrics[metric], **options)
 
     def _repr_html_(self) -> str:
-        from scst_jax.reports import overview
+        from scst_jax.run_reports import overview
 
         return overview(self)._replace(note=repr(self).strip("<>"))._repr_html_()
 

@@ -1,6 +1,8 @@
 """The sources' experiments: each a protocol, its claims and its figures."""
 
-from .base import Preset, Study, Workspace
+from scst_jax.runner.workspace import Workspace
+
+from .base import Preset, Study
 from .claims import Claim
 from .registry import STUDIES, find
 from .running import Findings, report_study, resume_study, run

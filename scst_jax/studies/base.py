@@ -1,67 +1,26 @@
-"""The study contract, and the workspace in which a study trains."""
+"""The study contract."""
 
 import operator
-import shutil
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import xarray as xr
 
-from scst_jax.agents.learner import Learner
 from scst_jax.envs.config import Config, ConfigError, fields, override, unknown
 from scst_jax.reports import Picture, Table
-from scst_jax.runner import directory, hosts
 from scst_jax.runner.descriptions import describe
-from scst_jax.runner.forks import fork
-from scst_jax.runner.run import Run
-from scst_jax.runner.training import resume, train
+from scst_jax.runner.workspace import Workspace
 
 from .claims import Claim
 
 
 class Preset(NamedTuple):
+    """One size of a study."""
+
     changes: dict[str, Any]
     """Against the study's defaults, which are the source's protocol."""
     cost: str
     """Roughly, on two CPU cores."""
-
-
-class Workspace:
-    """A study's named runs. Asking again for one that exists resumes it, so a study skips finished work.
-
-    Without a folder, nothing is stored.
-    """
-
-    def __init__(self, folder: Path | None, execution: dict[str, Any]):
-        self._folder, self._execution = folder, execution
-
-    def train(self, name: str, learner: Learner, seeds: int | Iterable[int], **arguments: Any) -> Run:
-        return self._run(
-            name,
-            lambda **options: train(learner, seeds, **arguments, **options),
-            arguments,
-            (learner, arguments),
-        )
-
-    def fork(self, name: str, parent: Run, arms: dict[str, Any], **arguments: Any) -> Run:
-        arguments = {"metrics": dict(parent.plan.measures)} | arguments
-        return self._run(
-            name,
-            lambda **options: fork(parent, arms, **arguments, **options),
-            arguments,
-            (arms, [each.learner for each in parent.plan.variants]),
-        )
-
-    def _run(self, name: str, begin: Callable[..., Run], arguments: dict[str, Any], external: Any) -> Run:
-        options: dict[str, Any] = {"progress": name, "report": False} | self._execution
-        if self._folder is None:
-            return begin(**options)
-        path = self._folder / "runs" / name
-        if (path / directory.CONFIG).exists():
-            return resume(path, metrics=arguments.get("metrics"), external=external, **options)
-        hosts.once(lambda: shutil.rmtree(path, ignore_errors=True))  # It stopped before it had a config.
-        return begin(out=path, **options)
 
 
 class Study(Config):

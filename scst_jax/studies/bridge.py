@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats, theory
 from scst_jax.envs.config import ConfigError, Count, Fraction, Natural, NonNegative, Range
 from scst_jax.reports import Picture, Table, number, span
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.bridge import Schedule, Setting, free_separator, sampled_loop
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, above, near
 from .gates import Gate, gates_table
 from .seed_threads import each_seed

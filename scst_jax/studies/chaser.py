@@ -15,10 +15,11 @@ from scst_jax.envs import Chaser
 from scst_jax.envs.config import ConfigError, Count, Natural, NonNegative, Range, validate
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.run import Run
+from scst_jax.runner.workspace import Workspace
 
 from . import chaser_claims, chaser_figures, chaser_tables
 from . import chaser_measures as measures
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .chaser_geometry import PROBE_SEEDS, Probe, similarities
 from .chaser_measures import ANALYSES, COUNTS, NAMES, NETWORKS, TASKS
 from .chaser_recordings import Players, Recording, record, replay

@@ -12,10 +12,11 @@ from matplotlib.figure import Figure
 from scst_jax import plots, theory
 from scst_jax.envs.config import ConfigError, Count, Natural, NonNegative, Range
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.closed_loop import Schedule, Setting, closed_loop, tipping_point
 from scst_jax.theory.tied_runs import Outcome
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, at_most, near
 from .gates import Gate, gates_table
 

@@ -16,9 +16,10 @@ from scst_jax.envs.dmc import FingerTurnHard
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.plan import strengthen
 from scst_jax.runner.run import Run
+from scst_jax.runner.workspace import Workspace
 
 from . import control_findings
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim
 from .control_findings import BASELINE
 

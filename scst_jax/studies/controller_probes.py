@@ -15,9 +15,10 @@ from scst_jax.agents.controller_probe import CONTROLLERS, ControllerProbe, Probe
 from scst_jax.agents.learner import Stream
 from scst_jax.envs.config import ConfigError, Count, Range
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.pair_episodes import Episodes
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, above, at_least, at_most, estimate, like_extreme, near
 
 POLICIES = {

@@ -19,9 +19,10 @@ from scst_jax.envs.config import ConfigError, Count, Fraction
 from scst_jax.envs.craftax_adapter import ACHIEVEMENTS, TIERS, Craftax
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.rollouts import rollout
+from scst_jax.runner.workspace import Workspace
 
 from . import crafter_findings
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim
 from .crafter_findings import ARMS
 

@@ -15,9 +15,10 @@ from scst_jax.agents.doorkey import doorkey_outcomes, doorkey_ppo, doorkey_probe
 from scst_jax.envs.config import Count, Fraction, override, unknown, validate
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.run import Run
+from scst_jax.runner.workspace import Workspace
 
 from . import doorkey_claims, doorkey_report
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim
 from .doorkey_claims import FORKED, PARENT
 

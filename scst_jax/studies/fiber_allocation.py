@@ -13,10 +13,11 @@ from scst_jax.coupling.readouts import measured
 from scst_jax.coupling.trajectories import carry_on
 from scst_jax.envs.config import ConfigError, Natural, unknown
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory import fiber
 
 from . import fiber_allocation_report
-from .base import Preset, Workspace
+from .base import Preset
 from .claims import Claim
 from .fiber_protocol import SMALL_BERT, SMOKE, FiberStudy
 

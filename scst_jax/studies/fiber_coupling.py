@@ -20,9 +20,10 @@ from scst_jax.agents.continual.settings import NEVER
 from scst_jax.coupling import Anchor, Trajectory
 from scst_jax.envs.config import ConfigError, Count, Fraction, Natural, NonNegative, override
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 
 from . import fiber_coupling_claims, fiber_coupling_report
-from .base import Preset, Workspace
+from .base import Preset
 from .claims import Claim
 from .fiber_protocol import SMALL_BERT, SMOKE, FiberStudy
 

@@ -14,10 +14,11 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats, theory
 from scst_jax.envs.config import ConfigError, Count, NonNegative
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.frame_fits import Descent, fit_angles, fit_columns
 from scst_jax.theory.pair_episodes import Episodes
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, at_least, at_most, near
 
 P_MINUS, P_PLUS = theory.PHASE_BOUNDARIES

@@ -14,8 +14,9 @@ from scst_jax.agents import PPO, matching_ppo, measure_matching, route_probabili
 from scst_jax.agents.routing import Floored, before_floor
 from scst_jax.envs.config import Count, override, validate
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, above, at_most, estimate, near
 
 RANKS = {16: (8, 16), 32: (8, 16, 32), 64: (32, 64)}

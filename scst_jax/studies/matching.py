@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 from scst_jax import plots, stats, theory
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 from scst_jax.reports import Picture, Table
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.continuations import Design, Schedule, supports_of
 from scst_jax.theory.matched_fits import fit_each, matched_datasets
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, estimate, like_extreme, near
 from .matched_runs import CODE, Task, require_whole_records
 from .seed_threads import each_seed

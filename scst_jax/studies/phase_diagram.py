@@ -12,11 +12,12 @@ import xarray as xr
 from scst_jax import theory
 from scst_jax.envs.config import ConfigError, Count, Range
 from scst_jax.reports import Picture
+from scst_jax.runner.workspace import Workspace
 from scst_jax.theory.closed_forms import GOLDEN_RATIO
 from scst_jax.theory.closed_loop import tipping_point
 
 from . import phase_figures
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, at_least, at_most, near
 
 PAIRS = ("12", "13", "23")

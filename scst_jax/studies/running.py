@@ -12,8 +12,9 @@ from scst_jax.runner import directory, hosts
 from scst_jax.runner.descriptions import describe, rebuild
 from scst_jax.runner.directory import PathLike, StorageError
 from scst_jax.runner.execution import Execution
+from scst_jax.runner.workspace import Workspace
 
-from .base import Study, Workspace
+from .base import Study
 from .claims import claims_table
 from .registry import find
 
@@ -21,6 +22,8 @@ RESULTS = "results.nc"
 
 
 class Findings(NamedTuple):
+    """A finished study. A notebook shows its claims and tables."""
+
     path: Path
     summary: dict[str, Any]
     """What `summary.json` holds."""
@@ -74,6 +77,7 @@ def run(
 
 
 def resume_study(path: Path, external: Any = (), **execution: Any) -> Findings:
+    """Continue a stopped study, as `scst.resume` does."""
     with directory.locked(path, new=False):
         config = directory.read_config(path)
         find(config["study"])  # Imports its class.

@@ -11,9 +11,10 @@ from scst_jax.agents.routing import Floored, before_floor
 from scst_jax.envs.config import ConfigError, Count, Natural, override, validate
 from scst_jax.reports import Picture, Table
 from scst_jax.runner.run import Run
+from scst_jax.runner.workspace import Workspace
 
 from . import sequential_findings as findings
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim
 
 FROZEN = Freeze("encoder")

@@ -12,8 +12,9 @@ from scst_jax import plots, stats
 from scst_jax.agents import PPO, measure_trap, route_probability, two_step_ppo
 from scst_jax.envs.config import Count, Natural, Range, override, validate
 from scst_jax.reports import Picture, Table, number, span
+from scst_jax.runner.workspace import Workspace
 
-from .base import Preset, Study, Workspace
+from .base import Preset, Study
 from .claims import Claim, above, at_most, estimate, near, proportion
 
 HIGH_SEEDS_FROM = 100_000

@@ -8,8 +8,8 @@ from toys import Corridor, small_ppo
 import scst_jax as scst
 from scst_jax import agents, envs
 from scst_jax.agents.chaser import ARCHITECTURES
-from scst_jax.agents.policies import repeat
 from scst_jax.agents.sequence_layers import gated_recurrence, relu_recurrence
+from scst_jax.envs.batch import repeat
 from scst_jax.envs.config import ConfigError, validate
 
 pytestmark = pytest.mark.unoptimized

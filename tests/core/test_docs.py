@@ -1,7 +1,10 @@
 import re
 from pathlib import Path
 
+import build_api
 import pytest
+
+pytestmark = pytest.mark.unoptimized
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -16,10 +19,15 @@ def test_every_link_leads_to_a_file():
             assert ((ROOT / name).parent / target).exists(), f"{name} links to {target}"
 
 
-@pytest.mark.slow
+def test_the_api_reference_is_current():
+    stored = {page.name: page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md")}
+    assert stored == build_api.pages(), "Run `make api`."
+
+
 @pytest.mark.parametrize("name", sorted(name for name, text in PAGES.items() if "```python" in text))
 def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     blocks, namespace = re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL), {"__name__": "__main__"}
     assert blocks
     for block in blocks:

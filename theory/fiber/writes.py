@@ -40,6 +40,8 @@ RESCALE = (
 
 
 class Outcome(IntEnum):
+    """How a write ended."""
+
     SATURATED = 0
     """Every history row provably has the margin already."""
     COMMITTED = 1
@@ -48,6 +50,8 @@ class Outcome(IntEnum):
 
 
 class Write(NamedTuple):
+    """The head to go on with, and the proof or the reason why there is none."""
+
     head: Float[Array, "classes d"]
     """The old head, bit for bit, unless the outcome is COMMITTED."""
     outcome: Int[Array, ""]
