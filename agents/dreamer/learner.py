@@ -1,6 +1,7 @@
 """DreamerV3's loop: act, store, and learn from replayed windows at a fixed ratio."""
 
 import fractions
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -84,7 +85,8 @@ class DreamerV3(ReplayAgent):
     batch_length: Annotated[int, Range(2)] = 64
     train_ratio: Count = 512
     """Steps replayed for each step taken."""
-    learning_rate: NonNegative = 4e-5
+    learning_rate: NonNegative | Callable[..., Any] = 4e-5  # type: ignore[assignment]
+    """A number, or an optax schedule over gradient steps, which a fork goes on counting."""
     warmup_updates: Natural = 1_000
     """The learning rate rises from 0 over this many."""
     gradient_clip: NonNegative = 0.3
@@ -330,9 +332,8 @@ class DreamerV3(ReplayAgent):
             return gradient * jnp.where((limit > 0) & (norm > limit), limit / norm, 1)
 
         def rate(count: Any) -> Any:
-            return self.learning_rate * (
-                jnp.minimum(count / self.warmup_updates, 1) if self.warmup_updates else 1
-            )
+            full = self.learning_rate(count) if callable(self.learning_rate) else self.learning_rate
+            return full * (jnp.minimum(count / self.warmup_updates, 1) if self.warmup_updates else 1)
 
         return optax.chain(
             optax.stateless_with_tree_map(clip),

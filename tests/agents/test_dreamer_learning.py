@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import scst_jax as scst
@@ -45,11 +46,12 @@ def test_it_balances_cartpole():
         network=SIZES["tiny"].replace(variables=16, classes=4),
         objective=Objective(horizon=8, representation_coef=0.003, free_nats=0.1),
         num_envs=16,
-        train_ratio=16,
-        learning_rate=4e-4,
-        **SMALL,
+        train_ratio=8,
+        learning_rate=optax.cosine_decay_schedule(6e-4, 6_000, alpha=0.02),
+        eval_episodes=50,
+        **SMALL | {"buffer_size": 192_000},
     )
-    assert final_median(dreamer, 48_000) >= 400
+    assert final_median(dreamer, 192_000) >= 400
 
 
 def test_it_solves_a_task_that_needs_memory():
