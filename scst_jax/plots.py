@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter
 
 from scst_jax import stats
 from scst_jax.envs.config import ConfigError, unknown
@@ -23,6 +24,7 @@ STYLE: Any = {
     "text.parse_math": False,  # Labels may be users' text.
 }
 """The matplotlib settings of reports."""
+_THOUSANDS = EngFormatter(sep="")
 
 
 def conditions(values: Any) -> Iterator[tuple[str, Any]]:
@@ -65,6 +67,7 @@ def curves(
             ax.plot(values["step"], estimate.value, color=color, linestyle=dash, marker=marker, label=name)
             ax.fill_between(values["step"], estimate.low, estimate.high, color=color, alpha=0.2, linewidth=0)
     ax.set(xlabel="step", ylabel=metric.name)
+    ax.xaxis.set_major_formatter(lambda step, _: _THOUSANDS(step) if step >= 1000 else f"{step:g}")
     if legend and ax.get_legend_handles_labels()[0]:
         ax.legend()
     return ax

@@ -29,12 +29,17 @@ class Estimate(NamedTuple):
 
     def __str__(self) -> str:
         if np.ndim(self.value):
-            return str(self.to_dataset().to_dataframe())
-        left_out = f", {self.dropped} left out" if self.dropped else ""
-        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}] ({self.seeds} seeds{left_out})"
+            return f"{self.to_dataset().to_dataframe()}\n({self._count})"
+        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}] ({self._count})"
+
+    @property
+    def _count(self) -> str:
+        return f"{self.seeds} seeds" + f", {self.dropped} left out" * bool(self.dropped)
 
     def _repr_html_(self) -> str:
-        return self.to_dataset().to_dataframe().to_html() if np.ndim(self.value) else f"<p>{self}</p>"
+        if np.ndim(self.value):
+            return f"{self.to_dataset().to_dataframe().to_html()}<p>{self._count}</p>"
+        return f"<p>{self}</p>"
 
     def to_dataset(self) -> xr.Dataset:
         return xr.Dataset({"value": self.value, "low": self.low, "high": self.high})
