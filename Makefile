@@ -5,7 +5,7 @@ BEGAN = $(shell date +%s)
 
 .PHONY: demo test test-slow lint bench accelerator notebooks api
 
-demo: .venv/ready  ## Train 40 agents, and report the trap beside the paper's numbers.
+demo: .venv/core  ## Train 40 agents, and report the trap beside the paper's numbers.
 	$(BIN)/scst run two-step
 
 test: .venv/ready  # Each worker has a core, which BLAS's own threads would only fight over.
@@ -23,11 +23,13 @@ lint: .venv/ready
 bench: .venv/ready .venv-peers/ready  ## Every case beside its peers. Use an idle machine.
 	$(BIN)/scst bench --all --peers .venv-peers/bin/python
 
-accelerator: .venv/$(ACCELERATOR) .venv-peers/$(ACCELERATOR)  ## Its tests and speeds, in under ten minutes.
+accelerator: .venv/$(ACCELERATOR) .venv-peers/$(ACCELERATOR)  ## Ten minutes, once all is installed.
 	$(BIN)/python -c 'import jax; exit("JAX sees no accelerator." if jax.default_backend() == "cpu" else 0)'
-	$(BIN)/pytest -m gpu tests/core/test_accelerator.py tests/theory/fiber/test_certificates.py
-	$(BIN)/scst bench seeds-ppo seeds-sac two-step-study seeds-chaser seeds-continual seeds-tdmpc2 seeds-dreamer \
-		--peers .venv-peers/bin/python --within $$((580 - $$(date +%s) + $(BEGAN)))
+	timeout 180 $(BIN)/pytest -m gpu tests/core/test_accelerator.py tests/theory/fiber/test_certificates.py; \
+	tested=$$?; \
+	$(BIN)/scst bench seeds-continual seeds-chaser seeds-tdmpc2 seeds-dreamer seeds-sac seeds-ppo two-step-study \
+		--peers .venv-peers/bin/python --json runs/accelerator-$(BEGAN).json \
+		--within $$(($(BEGAN) + 585 - $$(date +%s))) && exit $$tested
 
 notebooks: .venv/ready  ## Run them at full size, and keep their outputs.
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
@@ -37,6 +39,11 @@ api: .venv/ready  ## Write docs/api/ from the docstrings.
 
 %/$(ACCELERATOR): %/ready
 	$*/bin/pip install --quiet --constraint constraints.txt 'jax[$(ACCELERATOR)]'
+	touch $@
+
+.venv/core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt

@@ -50,6 +50,7 @@ class Learner(Config):
         raise NotImplementedError
 
     def init(self, key: PRNGKeyArray) -> Any:
+        """The first state, from the seed's key."""
         raise NotImplementedError
 
     def update(self, state: Any, iteration: Int[Array, ""]) -> tuple[Any, Metrics]:
@@ -61,6 +62,7 @@ class Learner(Config):
         raise NotImplementedError
 
     def evaluate(self, state: Any, key: PRNGKeyArray) -> dict[str, Float[Array, ""]]:
+        """Named scores, which join the run's metrics. It cannot change the state."""
         raise NotImplementedError
 
     def adopt(self, state: Any, iteration: Int[Array, ""], parent: Self) -> Any:

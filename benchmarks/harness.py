@@ -54,10 +54,12 @@ class Case(NamedTuple):
     """Changes to the settings there."""
 
 
-def launch(python: str, script: str, settings: Settings, one_core: bool, deadline: float) -> list[Row]:
-    """One script's results, with its peak resident memory. At the deadline it is stopped where it is."""
+def launch(
+    python: str, script: str, settings: Settings, one_core: bool, deadline: float
+) -> tuple[list[Row], str]:
+    """One script's results, with its peak resident memory, and why it stopped early if it did."""
     if time.monotonic() >= deadline:
-        return []
+        return [], "ran out of time"
     pinned = one_core and hasattr(os, "sched_setaffinity")
     allowed = os.sched_getaffinity(0) if pinned else set()
     used = 1 if pinned else cores()
@@ -84,34 +86,40 @@ def launch(python: str, script: str, settings: Settings, one_core: bool, deadlin
         lines = [line for line in output if line.startswith("{")]
     timer.cancel()
     _, status, usage = os.wait4(child.pid, 0)
-    if status and time.monotonic() < deadline:
-        raise ChildProcessError(f"The benchmark {script} failed under {python}; its own message is above.")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return [dict(json.loads(line), cores=used, peak_bytes=peak) for line in lines]
+    fault = "ran out of time" if time.monotonic() >= deadline else "failed, as its own message says"
+    return [dict(json.loads(line), cores=used, peak_bytes=peak) for line in lines], fault * bool(status)
 
 
-def measure(case: Case, peers: str | None, deadline: float = math.inf) -> dict[str, Any] | None:
-    """The roof and every contender, one after another. Peers run only if their interpreter is given.
+def measure_roof() -> Row:
+    rows, fault = launch(sys.executable, "roof.py", {}, False, math.inf)
+    if fault:
+        raise ChildProcessError(f"The roof's benchmark {fault}.")
+    return rows[0]
 
-    `deadline` is on the clock of `time.monotonic`. If it comes before any result, there is none.
+
+def measure(case: Case, roof: Row, peers: str | None, seconds: float = math.inf) -> dict[str, Any]:
+    """Every contender in turn, each with an equal share of what is left of `seconds`.
+
+    Peers run only if their interpreter is given. One that stops early keeps its rows, and joins `faults`.
     """
-    rows = []
-    for roof in launch(sys.executable, "roof.py", {}, False, deadline):
-        on_cpu = roof["device"] == "cpu"
-        for name, script, changes, one_core in case.contenders:
-            if not (python := peers if script.startswith("peers/") else sys.executable):
-                continue
-            given = case.settings | changes | ({} if on_cpu else case.on_accelerator)
-            for row in launch(python, script, given, one_core, deadline):
-                own = row.pop("changes", {})
-                rate = case.work(given | own) / row["run_seconds"]
-                available = roof["flops"] * (row["cores"] / roof["cores"] if on_cpu else 1)
-                row["name"] = ", ".join([name, *(f"{key} {value:,}" for key, value in own.items())])
-                share = case.flops and rate * case.flops / available
-                rows.append(
-                    row | {"settings": given | own, "changes": own, "rate": rate, "roof_fraction": share}
-                )
-    return {"roof": roof, "contenders": rows, "complete": time.monotonic() < deadline} if rows else None
+    rows, faults, end, on_cpu = [], [], time.monotonic() + seconds, roof["device"] == "cpu"
+    contenders = [each for each in case.contenders if peers or not each.script.startswith("peers/")]
+    for index, (name, script, changes, one_core) in enumerate(contenders):
+        python = peers if peers and script.startswith("peers/") else sys.executable
+        given, now = case.settings | changes | ({} if on_cpu else case.on_accelerator), time.monotonic()
+        found, fault = launch(python, script, given, one_core, now + (end - now) / (len(contenders) - index))
+        if any(row.get("device", roof["device"]) != roof["device"] for row in found):
+            found, fault = [], f"ran on {found[0]['device']}, so it is left out"
+        faults += [f"{name} {fault}."] * bool(fault)
+        for row in found:
+            own = row.pop("changes", {})
+            rate = case.work(given | own) / row["run_seconds"]
+            available = roof["flops"] * (row["cores"] / roof["cores"] if on_cpu else 1)
+            row["name"] = ", ".join([name, *(f"{key} {value:,}" for key, value in own.items())])
+            share = case.flops and rate * case.flops / available
+            rows.append(row | {"settings": given | own, "changes": own, "rate": rate, "roof_fraction": share})
+    return {"roof": roof, "contenders": rows, "faults": faults}
 
 
 def table(name: str, case: Case, measured: dict[str, Any]) -> Table:
@@ -119,7 +127,7 @@ def table(name: str, case: Case, measured: dict[str, Any]) -> Table:
 
     def lead(row: Row) -> str:
         ours = next((each for each in rows if each["changes"] == row["changes"]), rows[0])
-        if ours is row or not case.compared:
+        if ours is row or not case.compared or not ours["name"].startswith(case.contenders[0].name):
             return ""
         return f"{ours['rate'] / ours['cores'] / (row['rate'] / row['cores']):.1f}x"
 
@@ -132,12 +140,15 @@ def table(name: str, case: Case, measured: dict[str, Any]) -> Table:
         "our lead": lead,
         "of roof": lambda row: f"{row['roof_fraction']:.0%}" if row["roof_fraction"] else "",
         "peak MB": lambda row: f"{row['peak_bytes'] / 1e6:,.0f}",
+        "on device": lambda row: (
+            f"{row['device_peak_bytes'] / 1e6:,.0f}" if row.get("device_peak_bytes") else ""
+        ),
         case.outcome: lambda row: f"{statistics.median(row['outcomes']):.6g}" if row["outcomes"] else "",
     }
     shown = {title: cell for title, cell in columns.items() if any(map(cell, rows))}
     note = f"Roof: {roof['flops'] / 1e9:,.0f} GFLOP/s on {roof['device']}."
-    note += " Leads are per core, and outcomes are medians."
-    note += " Time ran out before the other rows." * (not measured["complete"])
+    note += " Leads are per core, outcomes are medians, and a peak is a whole process's."
+    note = " ".join([note, *measured["faults"]])
     return Table(
         f"{name}: {case.about}", list(shown), [[cell(row) for cell in shown.values()] for row in rows], note
     )

@@ -21,7 +21,7 @@ def _seeds(
         (ours, *[REJAX._replace(changes=REJAX.changes | {"series": SEEDS})] * rejax),
         total_steps,
         outcome=settings.get("metric", "return"),
-        on_accelerator={"steps": steps[1], "series": SEEDS},
+        on_accelerator={"steps": steps[1], "series": SEEDS[::-1]},  # If time runs out, it does for the least.
     )
 
 
@@ -30,7 +30,11 @@ CASES = {
         "PPO on CartPole", CARTPOLE, (65_536, 524_288), {"num_envs": 160, "steps": 655_360}, rejax=True
     ),
     "seeds-sac": _seeds(
-        "SAC on Pendulum", PENDULUM, (150, 2_100), {"batch_size": 2_560, "steps": 120}, rejax=True
+        "SAC on Pendulum",
+        PENDULUM | {"warmup_steps": 1},
+        (60, 2_000),
+        {"batch_size": 2_560, "steps": 20},
+        rejax=True,
     ),
     "seeds-tdmpc2": _seeds(
         "the small TD-MPC2 on Pendulum",

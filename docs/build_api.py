@@ -1,5 +1,6 @@
 """Write the API reference, `docs/api/`, from the source's signatures and docstrings. `make api` runs this."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +37,9 @@ def default(value: Any, module: Any) -> str:
     constant = module.members.get(str(value))
     if constant is not None and constant.name.isupper() and not constant.is_alias:
         value = constant.value
+    if isinstance(value, griffe.ExprCall) and str(value.function) in ("dataclasses.field", "_static"):
+        given = {each.name: each.value for each in value.arguments if isinstance(each, griffe.ExprKeyword)}
+        value = f"{given['default_factory']}()" if "default_factory" in given else given.get("default")
     return "" if value is None else f" = {value}"
 
 
@@ -54,8 +58,8 @@ def signature(function: Any, *, typed: bool = True) -> str:
     return f"{function.name}({inside})" + f" -> {function.returns}" * typed
 
 
-def members(cls: Any) -> Iterator[str]:
-    """Its fields, inherited ones too, and the methods and properties that it documents itself."""
+def members(cls: Any, listed: set[str]) -> Iterator[str]:
+    """Its fields, and its documented methods. Those of a base in `listed` are left to that entry."""
     owners = [*cls.mro()[::-1], cls]
     fields = {
         name: each
@@ -67,25 +71,30 @@ def members(cls: Any) -> Iterator[str]:
         notes = (prose(owner.members[name]) for owner in owners[::-1] if name in owner.members)
         field = f"{name}: {each.annotation}{default(each.value, each.module)}"
         yield f"- `{field}` {one_line(next(filter(None, notes), ''))}".strip()
-    for name, each in cls.members.items():
+    inherited = itertools.takewhile(lambda owner: owner.path not in listed, cls.mro())
+    methods = {name: each for owner in [*inherited][::-1] for name, each in owner.members.items()}
+    for name, each in (methods | cls.members).items():
         if each.docstring and name not in fields and name[0] != "_":
             yield f"- `.{signature(each, typed=False) if each.is_function else name}` {one_line(prose(each))}"
 
 
-def page(module: Any) -> str:
-    exported = module.exports or [n for n, m in module.members.items() if not m.is_alias and n[0] != "_"]
-    lines = [f"# `{module.path}`", prose(module)]
-    for name in sorted(map(str, exported), key=str.lower):
+def exports(module: Any) -> Iterator[tuple[str, Any]]:
+    names = module.exports or [n for n, m in module.members.items() if not m.is_alias and n[0] != "_"]
+    for name in sorted(map(str, names), key=str.lower):
         member = module.members[name]
         member = member.final_target if member.is_alias else member
-        if member.is_module and name in member.members:  # A function that has its module's name.
-            member = member.members[name]
+        yield name, member.members.get(name, member) if member.is_module else member  # Named as its module.
+
+
+def page(module: Any, listed: set[str]) -> str:
+    lines = [f"# `{module.path}`", prose(module)]
+    for name, member in exports(module):
         if member.is_function:
             lines += [f"## `{name}`", f"```text\n{signature(member)}\n```", prose(member)]
         elif member.is_class:
-            bases = ", ".join(f"`{base}`" for base in member.bases)
+            bases = next((f"`{base.name}`" for base in member.mro() if base.path in listed), "")
             lines += [f"## `{name}`", f"A subclass of {bases}." * bool(bases), prose(member)]
-            lines.append("\n".join(members(member)))
+            lines.append("\n".join(members(member, listed)))
         elif member.is_attribute and member.docstring:
             lines += [f"## `{name}`", prose(member)]
     return "\n\n".join(filter(None, lines)) + "\n"
@@ -98,7 +107,12 @@ def pages() -> dict[str, str]:
     index = "# API reference\n\nBuilt from the docstrings by `make api`.\n\n| Module | Holds |\n|---|---|\n"
     for file, module in modules.items():
         index += f"| [`{module.path}`]({file}) | {prose(module).splitlines()[0]} |\n"
-    return {"README.md": index} | {file: page(module) for file, module in modules.items()}
+    index += (
+        "\nIn annotations, `Count` is a whole number from 1, `Natural` one from 0,\n"
+        "`NonNegative` a float from 0, and `Fraction` a float from 0 to 1.\n"
+    )
+    listed = {member.path for module in modules.values() for _, member in exports(module)}
+    return {"README.md": index} | {file: page(module, listed) for file, module in modules.items()}
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Env(Config):
 
     @property
     def action_space(self) -> Space:
+        """A `Discrete`, `Box` or `RouteControl`. A class attribute will do."""
         raise NotImplementedError(f"{type(self).__name__} must define action_space.")
 
     @property
@@ -43,6 +44,7 @@ class Env(Config):
         raise NotImplementedError(f"{type(self).__name__} must define reset(key).")
 
     def step(self, key: PRNGKeyArray, state: Any, action: Any) -> Step:
+        """Returns the next state, its observation, the reward, `terminated` and `truncated`."""
         raise NotImplementedError(f"{type(self).__name__} must define step(key, state, action).")
 
     def info(self, state: Any) -> dict[str, Array]:

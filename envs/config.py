@@ -102,7 +102,12 @@ def _assign(node: Any, path: list[str], value: Any, where: str) -> Any:
         return value
     name, items = path[0], parts(node)
     if name not in items and not (isinstance(node, Mapping) and len(path) == 1):
-        raise unknown(f"{where} field", name, items)
+        if isinstance(node, Config) and hasattr(node, name):
+            raise ConfigError(
+                f"{where}.{name} is not a field. To make it one, annotate it, as in `{name}: float`."
+            )
+        nested = (f"{key}.{name}" for key, part in items.items() if name in parts(part))
+        raise unknown(f"{where} field", name, list(nested) or items)
     items[name] = _assign(items.get(name), path[1:], value, f"{where}.{name}")
     if isinstance(node, Config):
         return type(node)(**items)

@@ -1,7 +1,7 @@
 """Curves and per-seed dots, with seed-bootstrap intervals."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ STYLE: Any = {
 """The matplotlib settings of reports."""
 _THOUSANDS = EngFormatter(sep="")
 
+Control = Hashable | Mapping[str, Hashable]
+
 
 def conditions(values: Any) -> Iterator[tuple[str, Any]]:
     """A name and a slice for each combination of labels besides seed and step."""
@@ -40,32 +42,32 @@ def curves(
     metric: xr.DataArray,
     ax: Axes | None = None,
     *,
-    against: Hashable = None,
+    against: Control = None,
     each_seed: bool = False,
     legend: bool = True,
 ) -> Axes:
     """A metric against steps, for each condition: the mean with its 95% band, or a line for each seed.
 
-    `against` names an arm or a swept value. The others are then drawn as paired differences from it.
+    `against` names an arm or a swept value, alone or as `{dimension: value}`. The others are then drawn as
+    paired differences from it. Each step uses the seeds that have a value there, and the legend says if
+    any has none.
     """
-    ax = ax or _new_axes()
-    metric = _paired(metric, against, ax)
-    styles = itertools.cycle(itertools.product(("-", "--", ":"), COLORS))
+    metric = _prepared(metric, against)
+    if "step" not in metric.dims:
+        raise ConfigError("The values have no 'step' dimension. plots.dots draws those of one step.")
+    ax, styles = _axes(ax, against), itertools.cycle(itertools.product(("-", "--", ":"), COLORS))
     for (name, values), (dash, color) in zip(conditions(metric), styles, strict=False):
-        values = values.dropna("step", how="all")
-        if "seed" not in values.dims:
-            values = values.expand_dims("seed")
+        values = values.dropna("step", how="all").transpose("step", "seed")
         if each_seed:
             faint = min(0.8, max(0.1, 6 / values.sizes["seed"]))
-            lines = values.transpose("step", "seed")
-            ax.plot(values["step"], lines, color=color, linestyle=dash, linewidth=0.7, alpha=faint)
+            ax.plot(values["step"], values, color=color, linestyle=dash, linewidth=0.7, alpha=faint)
             ax.plot([], [], color=color, linestyle=dash, label=name)
         elif values.size:
-            estimate = stats.interval(values, resamples=1000, drop_failed=True)
-            name += f" ({estimate.dropped} incomplete seeds left out)" if estimate.dropped else ""
+            (mean, low, high), missing = _at_each_step(values)
+            name += f" (up to {missing} seeds have no value)" * bool(missing)
             marker = "o" if values.sizes["step"] == 1 else None
-            ax.plot(values["step"], estimate.value, color=color, linestyle=dash, marker=marker, label=name)
-            ax.fill_between(values["step"], estimate.low, estimate.high, color=color, alpha=0.2, linewidth=0)
+            ax.plot(values["step"], mean, color=color, linestyle=dash, marker=marker, label=name)
+            ax.fill_between(values["step"], low, high, color=color, alpha=0.2, linewidth=0)
     ax.set(xlabel="step", ylabel=metric.name)
     ax.xaxis.set_major_formatter(lambda step, _: _THOUSANDS(step) if step >= 1000 else f"{step:g}")
     if legend and ax.get_legend_handles_labels()[0]:
@@ -73,23 +75,32 @@ def curves(
     return ax
 
 
+def _at_each_step(values: xr.DataArray) -> tuple[np.ndarray, int]:
+    """The mean and its bounds, and the most seeds that any step lacks."""
+    present, bands = np.isfinite(values.values), np.empty((3, values.sizes["step"]))
+    for seeds in np.unique(present, axis=0):  # Steps with the same seeds are resampled together.
+        steps = (present == seeds).all(1)
+        bands[:, steps] = stats.interval(values[steps], resamples=1000, drop_failed=True)[:3]
+    return bands, int((~present).sum(1).max())
+
+
 def dots(
     values: xr.DataArray,
     ax: Axes | None = None,
     *,
-    against: Hashable = None,
+    against: Control = None,
     reported: dict[str, float] | None = None,
 ) -> Axes:
     """For each condition: a dot for each seed, the mean with its 95% interval, and any reported mean.
 
     Values that still have steps are taken at the last. `against` is as in `curves`.
     """
-    ax, names = ax or _new_axes(), []
-    values = _paired(values.isel(step=-1) if "step" in values.dims else values, against, ax)
+    values = _prepared(values, against).isel(step=-1, missing_dims="ignore")
+    ax, names = _axes(ax, against), []
     for index, ((name, each), color) in enumerate(zip(conditions(values), itertools.cycle(COLORS))):
-        names.append(name)
         ax.scatter(index + np.linspace(-0.3, 0.0, each.size), each, s=9, color=color, alpha=0.5, linewidths=0)
-        value, low, high, *_ = stats.interval(each, drop_failed=True)
+        value, low, high, _, dropped = stats.interval(each, drop_failed=True)
+        names.append(name + f"\n({dropped} left out)" * bool(dropped))
         ax.vlines(index + 0.14, low, high, color="black")
         ax.plot(index + 0.14, value, "o", color="black", markersize=4, label=None if index else "mean")
         if reported and name in reported:
@@ -100,22 +111,38 @@ def dots(
     return ax
 
 
-def _paired(values: xr.DataArray, control: Hashable, ax: Axes) -> xr.DataArray:
+def _prepared(values: xr.DataArray, control: Control) -> xr.DataArray:
+    """With a dimension of seeds, and less any control."""
+    if not isinstance(values, xr.DataArray):
+        raise ConfigError(
+            f"Plot one metric, such as run.metrics['eval_return'], not a {type(values).__name__}."
+        )
+    values = values if "seed" in values.dims else values.expand_dims("seed")
+    if isinstance(control, Mapping):
+        for dim, label in control.items():
+            values = stats.differences(values, label, dim)
+        return values
     if control is None:
         return values
     labels = {str(dim): values[dim].values.tolist() for dim in values.dims if dim not in ("seed", "step")}
-    dims = [dim for dim, along in labels.items() if control in along]
-    if not dims:
+    if not labels:
+        raise ConfigError(f"There is one condition, and so none to set against {control!r}. Select several.")
+    found = {dim: each for dim, along in labels.items() for each in (control, str(control)) if each in along}
+    if not found:
         raise unknown("arm or swept value", control, map(str, itertools.chain(*labels.values())))
-    if len(dims) > 1:
+    dim = "arm" if "arm" in found else next(iter(found))
+    if dim != "arm" and len(found) > 1:
         raise ConfigError(
-            f"{control!r} is a value of {' and '.join(dims)}. Plot stats.differences along one."
+            f"{control!r} is a value of {' and '.join(found)}. Choose, as in against={ {dim: control} }."
         )
-    ax.axhline(0, color="black", linewidth=0.6)
-    return stats.differences(values, control, dims[0])
+    return stats.differences(values, found[dim], dim)
 
 
-def _new_axes() -> Axes:
-    import matplotlib.pyplot as plt
+def _axes(ax: Axes | None, control: Control) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
 
-    return plt.subplots(layout="constrained")[1]
+        ax = plt.subplots(layout="constrained")[1]
+    if control is not None:
+        ax.axhline(0, color="black", linewidth=0.6)
+    return ax

@@ -95,7 +95,10 @@ def paired(
 def differences(values: xr.DataArray, control: Hashable, dim: str = "arm") -> xr.DataArray:
     """Every other label along `dim` less `control`, within each seed. Their `interval` is a paired one."""
     baseline = _cell(values, dim, control)
-    return (values.drop_sel({dim: control}) - baseline).rename(f"{values.name or 'value'} less {control}")
+    if values.sizes[dim] == 1:
+        raise ConfigError(f"{control!r} is the only {dim}, so there is nothing to set against it.")
+    name = f"{values.name or 'value'} less {control if dim == 'arm' else f'{dim}={control}'}"
+    return (values.drop_sel({dim: control}) - baseline).rename(name)
 
 
 def interaction(
@@ -193,6 +196,8 @@ def _require_confidence(confidence: float) -> None:
 def _by_seed(values: Values) -> xr.DataArray:
     if isinstance(values, xr.Dataset):
         raise ConfigError(f"Choose one variable of the dataset: {', '.join(map(str, values))}.")
+    if hasattr(values, "metrics"):
+        raise ConfigError("Pass one metric of the run, such as run.metrics['eval_return'].")
     if not isinstance(values, xr.DataArray):
         values = xr.DataArray(np.atleast_1d(values)).rename(dim_0="seed")
     if "seed" not in values.dims:
@@ -204,8 +209,10 @@ def _complete(values: xr.DataArray, drop_failed: bool) -> xr.DataArray:
     """The seeds that have every value."""
     whole = xr.apply_ufunc(np.isfinite, values).all([dim for dim in values.dims if dim != "seed"])
     if not (drop_failed or whole.all()):
+        seeds = values["seed"].values[~whole.values].tolist()
+        more = f" and {len(seeds) - 10} more" * (len(seeds) > 10)
         raise ConfigError(
-            f"Seeds {values['seed'].values[~whole.values].tolist()} have values that are not finite: "
+            f"Seeds {seeds[:10]}{more} have values that are not finite: "
             "they failed, or have not trained that far. Pass drop_failed=True to drop and count them."
         )
     return values.isel(seed=whole.values)
@@ -213,7 +220,7 @@ def _complete(values: xr.DataArray, drop_failed: bool) -> xr.DataArray:
 
 def _cell(values: xr.DataArray, dim: str, label: Hashable) -> xr.DataArray:
     if dim not in _by_seed(values).dims:
-        raise unknown("dimension", dim, map(str, values.dims))
+        raise ConfigError(f"The values have no dimension {dim!r}. Name one of {values.dims} as `dim=`.")
     if label not in values[dim].values.tolist():
         raise unknown(dim, label, map(str, values[dim].values))
     return values.sel({dim: label}, drop=True)

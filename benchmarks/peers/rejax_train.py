@@ -71,4 +71,9 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     for changes in settings.get("series", [{}]):
-        print(json.dumps(main(settings | changes) | {"changes": changes}), flush=True)
+        print(
+            json.dumps(
+                main(settings | changes) | {"changes": changes, "device": jax.devices()[0].device_kind}
+            ),
+            flush=True,
+        )

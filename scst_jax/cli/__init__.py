@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=float("inf"),
         metavar="SECONDS",
-        help="stop then, and say what is left",
+        help="share this time among the cases",
     )
     bench.add_argument("--json", metavar="FILE", help="a new file for the measurements")
     return parser

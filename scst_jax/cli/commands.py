@@ -130,15 +130,18 @@ def _bench(options: Namespace) -> None:
             raise unknown("benchmark", name, CASES)
     if options.json and Path(options.json).exists():
         raise ConfigError(f"{options.json} already exists. Choose a new file.")
-    results, deadline = {}, time.monotonic() + options.within
-    for name in options.cases or [name for name, case in CASES.items() if case.short or options.all]:
-        results[name] = measured = harness.measure(CASES[name], options.peers, deadline)
-        if measured is None:
-            print(f"{name}: time ran out.")
-            continue
-        show(harness.table(name, CASES[name], measured))
+    names = options.cases or [name for name, case in CASES.items() if case.short or options.all]
+    results, end, roof = {}, time.monotonic() + options.within, None
+    for index, name in enumerate(names):
+        if roof is None or roof["device"] == "cpu":  # A CPU's speed drifts.
+            roof = harness.measure_roof()
+        seconds = (end - time.monotonic()) / (len(names) - index)
+        results[name] = harness.measure(CASES[name], roof, options.peers, seconds)
+        show(harness.table(name, CASES[name], results[name]))
         if options.json:
             directory.write(Path(options.json), json.dumps(results, indent=1) + "\n")
+    if incomplete := [name for name, result in results.items() if result["faults"]]:
+        raise ChildProcessError(f"Some rows are missing from {', '.join(incomplete)}.")
     return None
 
 

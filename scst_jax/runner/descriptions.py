@@ -61,6 +61,13 @@ def describe(value: Any) -> Any:
     return {"external": name, "fingerprint": fingerprint(value)}
 
 
+def holds_external(description: Any) -> bool:
+    """Whether it has a part of the user's own, which must be supplied again."""
+    if isinstance(description, dict):
+        return "external" in description or holds_external(list(description.values()))
+    return isinstance(description, list) and any(map(holds_external, description))
+
+
 class Missing(ConfigError):
     """A description holds an external object that was not supplied."""
 
@@ -111,7 +118,8 @@ def _find(description: dict[str, Any], spares: Any, path: str) -> Any:
         return matches[0]
     raise Missing(
         f"{path} is your own {description['external']}, which a stored run holds by name alone. "
-        "Pass the run's learner again as `learner=`, and what only its sweep or arms hold in `external=`."
+        "From Python, pass the run's learner again as `learner=`, and what only its sweep or arms hold in "
+        "`external=`."
         + (" Several of the objects given have that name; give them names of their own." if matches else "")
     )
 

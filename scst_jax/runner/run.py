@@ -66,6 +66,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
+        """Whether every seed has reached the last step."""
         return bool((self.status["steps_done"] >= self.config["grid"]["steps"][-1]).all())
 
     @property
@@ -179,14 +180,15 @@ class Run:
         """A metric's curves with their intervals. The options are those of `plots.curves`."""
         from scst_jax import plots
 
-        if metric not in self.metrics:
+        if not isinstance(metric, str) or metric not in self.metrics:
             raise unknown("metric", metric, map(str, self.metrics))
         return plots.curves(self.metrics[metric], **options)
 
     def _repr_html_(self) -> str:
         from scst_jax.run_reports import overview
 
-        return overview(self)._replace(note=repr(self).strip("<>"))._repr_html_()
+        table = overview(self)
+        return table._replace(note=f"{table.note} {repr(self).strip('<>')}.".strip())._repr_html_()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {size}" for name, size in self.metrics.sizes.items())

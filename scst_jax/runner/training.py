@@ -18,7 +18,7 @@ from scst_jax.envs.config import ConfigError
 
 from . import directory, hosts
 from .blocks import lanes_that_fit
-from .descriptions import describe
+from .descriptions import describe, holds_external
 from .directory import PathLike
 from .engine import execute
 from .execution import Execution
@@ -46,7 +46,8 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, run: Run, number: int):
         self.run, self.signal = run, number
-        how = f"scst.resume({str(run.path)!r})" if run.path else "scst.resume(sys.last_value.run)"
+        learner = ", learner" * holds_external(run.config["variants"])
+        how = f"scst.resume({str(run.path)!r}{learner})" if run.path else "scst.resume(sys.last_value.run)"
         super().__init__(f"Stopped by {signal.Signals(number).name}. Continue with {how}.")
 
 

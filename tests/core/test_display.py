@@ -26,6 +26,12 @@ def test_a_paired_plot_cancels_each_seeds_luck():
         plots.curves(VALUES, ax, against="contrl")
 
 
+def test_a_curve_keeps_a_seed_at_the_steps_where_it_has_a_value():
+    gappy = xr.DataArray([[1, np.nan], [np.nan, 5], [3, 9]], {"seed": range(3), "step": [10, 20]})
+    (line,) = plots.curves(gappy, Figure().subplots()).lines
+    assert (list(line.get_ydata()), line.get_label()) == ([2, 7], " (up to 1 seeds have no value)")
+
+
 def test_tables_in_a_notebook_hold_the_means_and_keep_names_as_text():
     parent = scst.train(Walk(), 3, steps=10, evaluations=1, progress=False)
     run = scst.fork(parent, {"<b>": {}}, steps=10, evaluations=1, progress=False)

@@ -24,11 +24,17 @@ def test_the_api_reference_is_current():
     assert stored == build_api.pages(), "Run `make api`."
 
 
+@pytest.mark.parametrize("smoke", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["smoke", "full"])
 @pytest.mark.parametrize("name", sorted(name for name, text in PAGES.items() if "```python" in text))
-def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
+def test_a_pages_examples_run_in_order(name, smoke, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     blocks, namespace = re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL), {"__name__": "__main__"}
     assert blocks
     for block in blocks:
+        block = (
+            re.sub(r"steps=(204_800|32_768)", "steps=4_096", block)
+            if smoke and name != "docs/runs.md"
+            else block
+        )
         exec(compile(block, name, "exec"), namespace)

@@ -1,6 +1,3 @@
-import sys
-import time
-
 import pytest
 
 from scst_jax.benchmarks import harness
@@ -10,26 +7,38 @@ import json, sys, time
 settings = json.loads(sys.argv[1])
 for changes in settings["series"]:
     row = {"compile_seconds": 0, "run_seconds": settings["seconds"], "outcomes": [], "changes": changes}
-    print(json.dumps(row), flush=True)
+    print(json.dumps(row | {"device": settings["device"]}), flush=True)
 time.sleep(settings.get("sleep", 0))
 """
 
 
+ROOF = {"flops": 1e9, "device": "cpu", "cores": 1}
+
+
 @pytest.fixture(autouse=True)
-def scripts(tmp_path, monkeypatch):
-    (tmp_path / "roof.py").write_text("""print('{"flops": 1e9, "device": "cpu"}')""")
+def script(tmp_path, monkeypatch):
     (tmp_path / "work.py").write_text(SCRIPT)
     monkeypatch.setattr(harness, "HERE", tmp_path)
 
 
+def case(**sides):
+    contenders = tuple(harness.Contender(name, "work.py", changes) for name, changes in sides.items())
+    settings = {"series": [{"seeds": 1}, {"seeds": 10}], "seconds": 2, "device": "cpu"}
+    return harness.Case("", settings, contenders, lambda settings: settings["seeds"])
+
+
 def test_a_peer_is_compared_with_our_row_of_the_same_size():
-    sides = (harness.Contender(name, "work.py", {"seconds": t}) for name, t in (("ours", 2), ("peer", 6)))
-    case = harness.Case("", {"series": [{"seeds": 1}, {"seeds": 10}]}, tuple(sides), lambda s: s["seeds"])
-    table = harness.table("", case, harness.measure(case, None))
+    both = case(ours={}, peer={"seconds": 6})
+    table = harness.table("", both, harness.measure(both, ROOF, None))
     assert [row[table.columns.index("our lead")] for row in table.rows] == ["", "", "3.0x", "3.0x"]
 
 
-def test_a_script_is_stopped_at_the_deadline_and_keeps_its_rows():
-    settings = {"series": [{"seeds": 1}], "seconds": 1, "sleep": 3_600}
-    assert len(harness.launch(sys.executable, "work.py", settings, False, time.monotonic() + 3)) == 1
-    assert harness.launch(sys.executable, "work.py", settings, False, time.monotonic()) == []
+def test_a_contender_that_stops_early_keeps_its_rows_and_spares_the_others():
+    sides = case(slow={"sleep": 3_600}, broken={"sleep": -1}, elsewhere={"device": "abacus"})
+    measured = harness.measure(sides, ROOF, None, seconds=9)
+    assert [row["name"].split(",")[0] for row in measured["contenders"]] == ["slow"] * 2 + ["broken"] * 2
+    assert [fault.split(",")[0] for fault in measured["faults"]] == [
+        "slow ran out of time.",
+        "broken failed",
+        "elsewhere ran on abacus",
+    ]

@@ -123,6 +123,7 @@ def test_a_planted_trap_is_told_apart_from_a_failure_to_explore(width, bias, out
     assert verdict.outcome == outcome, str(verdict)
 
 
+@pytest.mark.slow
 def test_an_untrained_agent_is_invalid_and_mistakes_are_named():
     run = trained(2, 0, steps=1_024).sel(seed=[0, 1])
     verdict = scst.diagnose_agent(

@@ -9,8 +9,8 @@ from scst_jax.envs.config import validate
 
 pytestmark = pytest.mark.unoptimized
 
-SLOW = {"control", "crafter", "sequential"}
-"""Each takes a minute or so to compile."""
+SLOW = {"chaser", "control", "crafter", "doorkey", "high-dimensional", "sequential"}
+"""Each takes half a minute or more to compile."""
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in studies.STUDIES]
 
 
