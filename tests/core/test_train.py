@@ -116,7 +116,7 @@ def test_seeds_run_in_groups_that_fit_and_come_back_in_order():
         ({"metrics": {"steps_done": lambda *_: 0.0}}, "named 'steps_done'"),
         ({"metrics": {"δ": lambda *_: 0.0}}, "ASCII"),
         ({"learner": Walk}, "must be a learner"),
-        ({"learner": Walk(size=10**9), "memory": 1e9}, "One seed needs about 4.0 GB, but 1.0 GB"),
+        ({"learner": Walk(size=10**9), "memory": 1e9}, "One seed needs about 12.0 GB, but 1.0 GB"),
         ({"progres": False}, "Did you mean 'progress'"),
     ],
 )
