@@ -41,7 +41,6 @@ CASES = {
         overlap_penalty=0.3,
         replay_fraction=0.2,
     ),
-    "separators-folded": _separators("the same with entropy strong enough to fold the gap", entropy=0.5),
     "diagnose-partition": _diagnose("partition", "the equal-frequency construction"),
     "diagnose-dense": _diagnose("dense", "random weights on all pairs"),
     "diagnose-sparse": _diagnose("sparse", "random weights on 5% of pairs"),
