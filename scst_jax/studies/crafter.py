@@ -71,7 +71,7 @@ class CrafterStudy(Study):
             | {"dreamer.learning_rate": 4e-4, "dreamer.warmup_updates": 100}
             # At ten times the usual rate, the usual entropy bonus lets the policy collapse.
             | {"dreamer.objective.entropy_coef": 0.01},
-            "an hour or two",
+            "1 h 15 min of one core",
         ),
         "paper": Preset(
             {},

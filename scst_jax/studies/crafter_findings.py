@@ -59,7 +59,7 @@ def tables(results: xr.Dataset) -> Iterator[Table]:
     yield Table("Training episodes with each achievement, %", ["achievement", *ARMS], rows)
     shares = 100 * results["tier_share"].mean("seed", skipna=False)
     rows = [[name, *map(number, shares.sel(tier=name).values)] for name in shares["tier"].values]
-    note = "While replay holds a single tier, the two arms are the same."
+    note = "While replay holds a single tier, every weight is 1."
     yield Table("Steps of the final replay in each tier, %", ["tier", *ARMS], rows, note)
 
 
