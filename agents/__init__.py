@@ -12,7 +12,7 @@ from .episodes import episode_returns, force
 from .fiber_head import HeadWrite, write_head
 from .groups import GroupWeights, PhaseReplay, ProtectedFitting
 from .interventions import Batch, Freeze, Intervention, LossTerm, VisitationFloor
-from .layers import MLP, Dense, RankProjector
+from .layers import MLP, Dense, RankProjector, orthogonal
 from .learner import Agent, Average, Learner, Stream
 from .matching import MatchingPolicy, matching_ppo, measure_matching
 from .mppi import MPPI
@@ -98,6 +98,7 @@ __all__ = [
     "measure_matching",
     "measure_sequential",
     "measure_trap",
+    "orthogonal",
     "route_probability",
     "sequential_ppo",
     "two_step_ppo",

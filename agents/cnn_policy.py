@@ -11,7 +11,7 @@ from scst_jax.envs.spaces import Space
 
 from .convolutions import Conv, flatten_images
 from .distributions import Categorical
-from .layers import Dense, LowRank, RankProjector, tanh
+from .layers import Dense, LowRank, RankProjector, orthogonal, tanh
 from .policies import Policy
 
 GAIN = math.sqrt(2)
@@ -26,7 +26,7 @@ class _Encoder(nn.Module):
         for index, features in enumerate(self.channels):
             x = Conv(features, 2, nn.relu, GAIN, name=f"conv_{index}")(x)
         # Our `Dense` is for inputs stored by rows, and these are stored by columns.
-        linear = nn.Dense(self.width, kernel_init=nn.initializers.orthogonal(GAIN), name="linear")
+        linear = nn.Dense(self.width, kernel_init=orthogonal(GAIN), name="linear")
         return tanh(linear(flatten_images(x)))
 
 

@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 
 from scst_jax.envs.config import ConfigError
 
+from .layers import orthogonal
+
 Planes = Float[Array, "channels x y batch"]
 
 
@@ -63,7 +65,7 @@ class Conv(nn.Module):
                 f"with room for a window of {self.window}."
             )
         shape = (self.window, self.window, images.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), shape, jnp.float32)
+        kernel = self.param("kernel", orthogonal(self.gain), shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, self.features, jnp.float32)
         # With the batch last, patches are long copies and all three products have a fast layout. XLA
         # cancels the swaps between one layer and the next.

@@ -102,6 +102,23 @@ Initializers = Callable[[int], tuple[nn.initializers.Initializer, nn.initializer
 """A layer's kernel and bias initialisers, given its number of inputs."""
 
 
+def _in_turn(draw: Callable[[PRNGKeyArray], Array]) -> Callable[[PRNGKeyArray], Array]:
+    """Under `vmap` on a CPU, take one key at a time.
+
+    A batch of QR decompositions waits there for XLA's threads. When each thread runs one, all wait for ever.
+    """
+    return jax.custom_batching.sequential_vmap(draw) if jax.default_backend() == "cpu" else draw
+
+
+def orthogonal(gain: float = 1.0) -> nn.initializers.Initializer:
+    """flax's initialiser, which is safe to vmap over many seeds on a CPU."""
+
+    def init(key: PRNGKeyArray, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+        return gain * _in_turn(lambda key: nn.initializers.orthogonal()(key, shape, dtype))(key)
+
+    return init
+
+
 def torch_uniform(fan_in: int) -> tuple[nn.initializers.Initializer, nn.initializers.Initializer]:
     """PyTorch's default for a linear layer."""
 
@@ -125,8 +142,8 @@ class Dense(nn.Module):
         x, basis = x if isinstance(x, LowRank) else (x, None)
         width = (x if basis is None else basis).shape[-1]
         fan_in = width + (0 if context is None else context.shape[-1])
-        orthogonal = nn.initializers.orthogonal(self.gain), nn.initializers.zeros
-        kernel_init, bias_init = orthogonal if self.initializers is None else self.initializers(fan_in)
+        defaults = orthogonal(self.gain), nn.initializers.zeros
+        kernel_init, bias_init = defaults if self.initializers is None else self.initializers(fan_in)
         weights = self.param("kernel", kernel_init, (fan_in, self.features), jnp.float32)
         bias = self.param("bias", bias_init, (self.features,), jnp.float32)
         kernel = weights[:width] if basis is None else basis @ weights[:width]
@@ -165,7 +182,7 @@ class Head(NamedTuple):
     bias: Any = 0.0
 
     def init(self, key: PRNGKeyArray, fan_in: int) -> dict[str, Array]:
-        kernel = nn.initializers.orthogonal(self.gain)(key, (fan_in, self.features), jnp.float32)
+        kernel = orthogonal(self.gain)(key, (fan_in, self.features), jnp.float32)
         return {"kernel": kernel, "bias": jnp.full(self.features, self.bias, jnp.float32)}
 
 
@@ -204,7 +221,9 @@ class RankProjector(nn.Module):
         full = self.variable(
             "constants",
             "basis",
-            lambda: jax.random.orthogonal(self.make_rng("params"), width, dtype=jnp.float32),
+            lambda: _in_turn(lambda key: jax.random.orthogonal(key, width, dtype=jnp.float32))(
+                self.make_rng("params")
+            ),
         )
         if self.rank == width:
             return x

@@ -16,7 +16,7 @@ from scst_jax.envs.one_hot import ABSENT, OneHot
 from scst_jax.envs.spaces import Space
 
 from .attention import Block, Cache, Layout, layer_norm
-from .layers import Head, flatten, torch_uniform
+from .layers import Head, flatten, orthogonal, torch_uniform
 from .policies import Output, Policy, action_heads
 from .sequence_layers import (
     HE,
@@ -168,7 +168,7 @@ class RNNPolicy(SequencePolicy):
 
     def encode(self, carry: Array, inputs: Inputs, time: int, restarts: Restarts) -> tuple[Array, Features]:
         if self.initialization == "report":
-            incoming, recurrent, bias = HE, nn.initializers.orthogonal(0.8), nn.initializers.zeros
+            incoming, recurrent, bias = HE, orthogonal(0.8), nn.initializers.zeros
         else:
             incoming = recurrent = bias = torch_uniform(self.width)[0]
         drive = Linear(self.width, incoming, bias, name="input")(inputs).reshape(time, -1, self.width)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from scst_jax import agents
 from scst_jax.agents import Dense, RankProjector, cross_talk
 from scst_jax.agents.layers import matmul, tanh
 
@@ -53,3 +54,13 @@ def test_cross_talk_is_the_symmetrised_mean_absolute_jacobian():
     jacobians = np.abs(np.cos(x @ weights)[:, None, :] * weights[:3]).mean(0)
     found = cross_talk(lambda x: jnp.sin(x @ weights), jnp.asarray(x))
     np.testing.assert_allclose(found, (jacobians + jacobians.T) / 2, rtol=1e-5)
+
+
+@pytest.mark.cpu
+def test_vmapped_seeds_are_initialised_without_a_batch_of_decompositions():
+    """Batches of them can deadlock XLA's threads."""
+    ppo = agents.PPO("gymnax/CartPole-v1", agents.MLPPolicy(rank=2))
+    program = jax.jit(jax.vmap(ppo.init)).lower(jax.random.split(jax.random.key(0), 101)).as_text()
+    calls = [line for line in program.splitlines() if "geqrf" in line]
+    assert calls
+    assert not any("101x" in call for call in calls)
