@@ -22,7 +22,7 @@ from rich.filesize import decimal
 from scst_jax.envs.batch import nbytes
 from scst_jax.envs.config import ConfigError
 
-from .execution import Execution, host_budget
+from .execution import Execution, host_budget, in_callers_precision
 from .plan import Plan, Variant
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class Group:
     @functools.cached_property
     def state_bytes(self) -> int:
         """Of one lane."""
-        return max(1, nbytes(self.variant.layout.packed))
+        return nbytes(self.variant.layout.packed)
 
     @functools.cached_property
     def varying(self) -> tuple[bool, ...]:
@@ -248,13 +248,12 @@ def running(
     free: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in itertools.islice(itertools.cycle(execution.chosen_devices), workers):
         free.put(device)
-    x64 = bool(jax.config.read("jax_enable_x64"))  # A context manager's setting does not reach other threads.
 
+    @in_callers_precision
     def work(group: Group, lanes: list[int]) -> T:
         device = free.get()
         try:
-            with jax.enable_x64(x64):
-                return job(Block(group, lanes, device))
+            return job(Block(group, lanes, device))
         finally:
             free.put(device)
 

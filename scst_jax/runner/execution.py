@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import psutil
 
 from scst_jax.envs.config import Config, Count, NonNegative, override, validate
+
+T = TypeVar("T")
 
 USABLE_MEMORY = 0.8
 
@@ -63,6 +65,17 @@ class Execution(Config):
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_callers_precision(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, for another thread, which the setting of `jax.enable_x64` does not reach."""
+    x64 = bool(jax.config.read("jax_enable_x64"))
+
+    def run(*arguments: Any) -> T:
+        with jax.enable_x64(x64):
+            return function(*arguments)
+
+    return run
 
 
 def host_budget() -> int:
