@@ -126,7 +126,8 @@ class Collector(Interactive):
                 carry=(),
             )
             carry = where(step.terminated | step.truncated, self.initial_carry(), carry)
-            return (following, carry), (transition, episodes.observation, ended._replace(state=()))
+            raw = state.normalizer and episodes.observation  # Without a normaliser it would be a second copy.
+            return (following, carry), (transition, raw, ended._replace(state=()))
 
         inputs = (
             envs.draw(Stream.ENVIRONMENT.key(state.key, iteration), self.rollout_steps),
@@ -136,16 +137,17 @@ class Collector(Interactive):
             advance, (state.episodes, state.carry), inputs
         )
 
+        raw = merge_leading(trajectory.observation if raw is None else raw)
         value, at_cut = trajectory.value, trajectory.next_value
         if self.network.separate_critic:
-            value = values((), merge_leading(raw)).reshape(shape)
+            value = values((), raw).reshape(shape)
             at_cut = values((), merge_leading(ended.observation), trajectory.truncated).reshape(shape)
         following = jnp.concatenate([value[1:], values(carry, episodes.observation)[None]])
         next_value = jnp.where(trajectory.truncated, at_cut, following)
 
         metrics = finished(ended, trajectory.terminated | trajectory.truncated)
         metrics |= self._logged(trajectory)
-        normalizer = state.normalizer and state.normalizer.update(merge_leading(raw))
+        normalizer = state.normalizer and state.normalizer.update(raw)
         state = state._replace(episodes=episodes, carry=carry, normalizer=normalizer, iteration=iteration)
         return state, trajectory._replace(value=value, next_value=next_value, carry=carries), metrics
 

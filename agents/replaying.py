@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import optax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Step
 from scst_jax.envs.batch import Episodes, merge_leading, repeat
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
 
+from .fusion import unfused
 from .interactive import Interactive
 from .interventions import Batch, Losses, Schedule, refuse, total
 from .layers import named
@@ -81,18 +81,9 @@ class Lesson(NamedTuple):
 
         own, moments = {part: model.params[part] for part in parts}, model.optimizers[name]
         gradients, (means, extra) = jax.grad(objective, has_aux=True)(own)
-        own, moments = _unfused(step)(gradients, moments, own)
+        # Fused with its gradients, an optimiser rounds differently beside a loss term of weight 0.
+        own, moments = unfused(step)(gradients, moments, own)
         return Model(model.params | own, model.slow, model.optimizers | {name: moments}), means, extra
-
-
-def _unfused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """On a CPU, keep XLA from fusing `function` with what computes its arguments.
-
-    An optimiser that is fused with its gradients rounds differently beside a loss term of weight 0.
-    """
-    if jax.default_backend() != "cpu":
-        return function
-    return lambda *arguments: set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
 def repeated(

@@ -35,28 +35,20 @@ class UniformHead(Head):
         return {"kernel": drawn[:-1], "bias": drawn[-1]}
 
 
-@jax.custom_jvp
 def lookup(table: Float[Array, "inputs width"], indices: Int[Array, "rows parts ones"]) -> Array:
     """The product with the table of rows that are each some `OneHot` parts side by side."""
-    table, (rows, parts, _) = jnp.asarray(table), indices.shape
-    offsets = len(table) // parts * jnp.arange(parts, dtype=jnp.int32)[:, None]
-    places = jnp.where(indices == ABSENT, ABSENT, indices + offsets).reshape(rows, -1)
+    rows, parts, _ = indices.shape
+    size = len(table) // parts
+    # What is absent reads a spare row. A CPU takes 80 times as long over a scatter that is out of bounds.
+    places = indices + size * jnp.arange(parts, dtype=jnp.int32)[:, None]
+    places = jnp.where((indices >= 0) & (indices < size), places, len(table)).reshape(rows, -1)
+    padded = jnp.pad(table, ((0, 1), (0, 0)))
 
     def add(total: Array, place: Array) -> tuple[Array, None]:
-        return total + table.at[place].get(mode="fill", fill_value=0, wrap_negative_indices=False), None
+        return total + padded.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False), None
 
     # A loop, or XLA would repeat the lookups inside every operation that reads their sum.
     return jax.lax.scan(add, jnp.zeros((rows, table.shape[1]), table.dtype), places.T)[0]
-
-
-@lookup.defjvp
-def _lookup_tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    # A product, since a lookup's gradient is a scatter, which in a training loop is slower still.
-    (table, indices), (d_table, _) = primals, tangents
-    places = jnp.arange(len(table) // indices.shape[1])[:, None]
-    columns = sum(jnp.float32(ones[:, None] == places) for ones in jax.lax.optimization_barrier(indices.T))
-    columns = jax.lax.optimization_barrier(jnp.reshape(columns, (len(table), -1)))
-    return lookup(*primals), jax.lax.dot_general(columns, d_table, (((0,), (0,)), ((), ())))
 
 
 def _in_parts(x: OneHot) -> Int[Array, "rows parts ones"]:

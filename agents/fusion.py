@@ -1,0 +1,14 @@
+"""Keeping XLA's CPU backend from merging operations that do better apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, keep `function` apart from what computes its arguments. A barrier does not stop fusion."""
+    if jax.default_backend() != "cpu":
+        return function
+    return lambda *arguments: set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
