@@ -1,3 +1,3 @@
-from scst_jax.cli import main
+from scst_jax.cli import launch
 
-raise SystemExit(main())
+raise SystemExit(launch())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
-import scipy.stats
+import scipy  # Its modules load on first use.
 import xarray as xr
 from numpy.typing import ArrayLike
 

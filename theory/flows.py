@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -198,6 +197,8 @@ def _solve(
     actor: Actor,
     max_steps: int,
 ) -> Trajectory:
+    import diffrax  # slow to import, and only needed here
+
     valid = PROBABILITY.contains(start).all() & (jnp.abs(start.sum() - 1) < 1e-5)
     valid &= FINITE.contains(rewards).all() & FINITE.contains(params).all()
     start, rewards, params = (jnp.where(valid, value, 1) for value in (start, rewards, params))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optimistix
 from jaxtyping import Array, ArrayLike, Float
 
 from ._inputs import (
@@ -97,6 +96,8 @@ def _tabulate(losses: Losses, starts: Array, policies: Array) -> Array:
 
 def _follow(objective: Callable[[Array, Array], Array], start: Array, settings: tuple[float, ...]) -> Array:
     """Minimise `objective(params, setting)` for each setting in turn, starting where the last one ended."""
+    import optimistix  # slow to import, and only needed here
+
     tolerance = float(jnp.finfo(start.dtype).eps) ** 0.75
     solver: optimistix.BFGS = optimistix.BFGS(rtol=tolerance, atol=tolerance)
 

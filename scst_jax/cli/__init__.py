@@ -1,6 +1,7 @@
 """The `scst` command. This module imports nothing heavy, so that help and usage errors come at once."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -132,3 +133,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("Stopped." + f" Continue with: scst resume {folder}" * saved, file=sys.stderr)
             return 128 + getattr(interrupt, "signal", 2)
     return 0
+
+
+def launch() -> int:
+    """`main`, in a process of its own.
+
+    Importing and tracing make a million objects that stay. Searching them for garbage, again and again and
+    once more at the exit, would take a third of a short command.
+    """
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-import scipy.stats
+import scipy.special
 import xarray as xr
 from matplotlib.figure import Figure
 
@@ -39,7 +39,7 @@ DIRECTIONS = {
     ("sac-no-entropy", "entropy-restored"): at_most(0),
 }
 """The effects whose sign the paper states for both tasks."""
-MARGIN = float(scipy.stats.t.ppf(0.975, 2)) / math.sqrt(3)
+MARGIN = float(scipy.special.stdtrit(2, 0.975)) / math.sqrt(3)
 """Deviations to the half-width of the paper's own 95% interval."""
 
 
