@@ -139,8 +139,11 @@ class Block:
             (learner, self.stack([np.uint32(group.plan.seed(n)) for n in lanes])), device
         )
 
+    def program(self, task: str) -> Any:
+        return self.group.programs[task, self._device].result()
+
     def __call__(self, task: str, own: PyTree = (), shared: PyTree = ()) -> PyTree:
-        return self.group.programs[task, self._device].result()(*self._fixed, own, shared)
+        return self.program(task)(*self._fixed, own, shared)
 
     def stack(self, trees: Sequence[PyTree]) -> PyTree:
         """One pytree for each lane, as the block's argument."""

@@ -25,8 +25,10 @@ from .progress import ProgressBar
 from .signals import StopRequest
 from .store import Store
 
-CHUNK_SECONDS = 0.3
-"""How long a compiled call aims to last, and so how soon an interrupt is seen."""
+CHUNK_SECONDS = 0.3, 2.0
+"""The least and the most that a compiled call aims to last, and so how soon an interrupt is seen."""
+SCRATCH_BYTES_PER_SECOND = 40e6
+"""A CPU maps each call's scratch memory anew. At this rate that takes about 3% of its time."""
 ROWS = 64
 """The most evaluations in one chunk."""
 SAVED_BYTES_PER_SECOND = 25e6
@@ -154,6 +156,8 @@ class _Trainer:
         rows = [list(history.rows) for history in histories]
         updates, marks = histories[0].updates, plan.marks(block.lanes[0])
         least_wait = nbytes(arrays) / SAVED_BYTES_PER_SECOND
+        scratch = block.program("train").memory_analysis().temp_size_in_bytes * self.execution.on_cpu
+        aim = np.clip(scratch / SCRATCH_BYTES_PER_SECOND, *CHUNK_SECONDS)
         saved_at, over = time.monotonic(), False
 
         while not over:
@@ -165,10 +169,8 @@ class _Trainer:
             count = np.searchsorted(marks, last, "right") - done
             new = [each[:count] for each in block.unstack(written)]
             now = time.monotonic()
-            if last - updates == self.paces.get(group, 1) or now - began > CHUNK_SECONDS:
-                self.paces[group] = max(
-                    1, int((last - updates) * min(8, CHUNK_SECONDS / (now - began + 1e-9)))
-                )
+            if last - updates == self.paces.get(group, 1) or now - began > aim:
+                self.paces[group] = max(1, int((last - updates) * min(8, aim / (now - began + 1e-9))))
             steps = plan.step(block.lanes[0], last) - plan.step(block.lanes[0], updates)
             self.requests.put(functools.partial(self.report, block, steps, done, new))
             for lane_rows, more in zip(rows, new, strict=True):
