@@ -41,6 +41,18 @@ CASES = {
         overlap_penalty=0.3,
         replay_fraction=0.2,
     ),
+    "separators-strong": Case(
+        "a million separators with gradients, under an entropy that folds the gap and one that levels it",
+        {"count": 1_000_000, "delta": [-0.01, 0.01]},
+        tuple(
+            Contender(f"entropy {entropy}", "separators.py", {"interventions": {"entropy": entropy}}, True)
+            for entropy in (2.0, 3.0)
+        ),
+        lambda settings: settings["count"],
+        unit="separators",
+        outcome="separator",
+        compared=False,
+    ),
     "diagnose-partition": _diagnose("partition", "the equal-frequency construction"),
     "diagnose-dense": _diagnose("dense", "random weights on all pairs"),
     "diagnose-sparse": _diagnose("sparse", "random weights on 5% of pairs"),

@@ -145,11 +145,13 @@ class PhaseLine(NamedTuple):
         return implicit(self.gap, p, found), found
 
     def _find_lowest_separator(self) -> tuple[Array, Array]:
-        # Weak entropy leaves the central phase in one rising piece (Proposition 17), which saves the search
-        # for turning points. The parabola in `rise` is least at an end, and the bell greatest at w = 0.
+        # Weak entropy leaves the central phase in one rising piece (Proposition 17), and strong entropy in
+        # one that falls. Either saves the search for turning points. The parabola in `rise` is least at an
+        # end and greatest at 1/2; the bell is greatest at w = 0 and least at the phase's edge.
         ends = jnp.stack(self.central_policies())
-        weak = jnp.all(self.parabola(ends) >= self.entropy / self.phase.slope(0.0))
+        rises = jnp.all(self.parabola(ends) >= self.entropy / self.phase.slope(0.0), axis=0)
+        falls = self.parabola(jnp.clip(0.5, *ends)) <= self.entropy / self.phase.slope(self.phase.edge())
         low, high, found = jax.lax.cond(
-            weak, lambda: self.first_rise(ends), lambda: self.first_rise(self.knots())
+            jnp.all(rises | falls), lambda: self.first_rise(ends), lambda: self.first_rise(self.knots())
         )
         return newton(self.gap, low, high, True, found), found

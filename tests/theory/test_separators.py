@@ -84,6 +84,14 @@ def test_nested_vmaps_over_several_blocks_of_lanes_give_roots_and_their_slopes()
     assert (slope < 0).all()
 
 
+def test_a_separator_beside_the_plateau_is_kept_until_entropy_levels_it():
+    """One lane at a time, so that each takes its own shortcut or none."""
+    lanes = [(-gap(0.385, 0, 0, entropy), 0.0, entropy) for entropy in np.linspace(1.5, 3, 16)]
+    exact = [exact_separator(*lane) for lane in lanes]
+    assert 8 < np.isfinite(exact).sum() < 14
+    np.testing.assert_allclose([theory.separator(*lane) for lane in lanes], exact, atol=1e-10)
+
+
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(0, 2**32 - 1), st.booleans())
 def test_equilibria_fraction_and_margin_match_a_scan(seed, many_roots):
