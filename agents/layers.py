@@ -96,6 +96,11 @@ def layer_outputs(
     return layers
 
 
+def nested(name: str, output: Array, inner: dict[str, Array]) -> dict[str, Array]:
+    """A module's output and its layers' outputs, under the names that they have as part of a larger one."""
+    return {name: output} | {f"{name}/{path}": value for path, value in inner.items()}
+
+
 def named(arrays: dict[str, Array], name: str, what: str = "layer") -> Array:
     if name not in arrays:
         raise unknown(what, name, arrays)

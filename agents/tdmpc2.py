@@ -11,7 +11,7 @@ from scst_jax.envs.batch import merge_leading
 from scst_jax.envs.config import Count, Fraction, Natural, NonNegative
 
 from .interventions import Losses
-from .layers import layer_outputs
+from .layers import layer_outputs, nested
 from .learner import Actions
 from .mppi import MPPI, Plan, Plans
 from .off_policy import OffPolicy, Transition
@@ -83,7 +83,7 @@ class TDMPC2(OffPolicy):
     def layers(self, params: Params, observation: PyTree) -> dict[str, Array]:
         z, encoder = self.encode(params, observation), self.network.encoder(self.features)
         inner = layer_outputs(encoder, unbundled(params["encoder"]), (observation,), len(z))
-        return {"encoder": z} | {f"encoder/{name}": output for name, output in inner.items()}
+        return nested("encoder", z, inner)
 
     # Planning
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt16
 from scst_jax.agents.distributions import draw_noise
 from scst_jax.agents.episodes import finished
 from scst_jax.agents.interventions import Losses, refuse
-from scst_jax.agents.layers import layer_outputs, named
+from scst_jax.agents.layers import layer_outputs, named, nested
 from scst_jax.agents.learner import Actions, Average, Metrics, Stream
 from scst_jax.agents.replay import Replay
 from scst_jax.agents.replaying import Lesson, Model, Params, ReplayAgent, Scalars, repeated, sound_reward
@@ -196,7 +196,7 @@ class DreamerV3(ReplayAgent):
         senses = Senses.of(observation)
         embedding = self.network.embed(params, senses)
         inner = layer_outputs(self.network.encoder, {"params": params["encoder"]}, (senses,), len(embedding))
-        return {"encoder": embedding} | {f"encoder/{name}": output for name, output in inner.items()}
+        return nested("encoder", embedding, inner)
 
     def activations(self, state: DreamerState, carry: Memory, observation: PyTree) -> dict[str, Array]:
         """The encoder's layers, and as `core` the recurrent state h."""

@@ -135,6 +135,20 @@ def test_each_loss_reaches_only_its_own_parameters():
 
 
 @pytest.mark.slow
+def test_the_slow_critic_is_a_fixed_target():
+    learner, params, slow, rows = fixed_case(Slide())
+    latents = jax.jit(lambda rows: learner.losses(params, slow, rows, jax.random.key(1))[1][0])(rows)
+    logits = learner.network.value(params["critic"], latents)
+
+    def loss(latents, logits):
+        return learner.objective._critic(learner.network, slow, latents, logits, jnp.zeros(len(logits))).sum()
+
+    by_latents, by_logits = jax.jit(jax.grad(loss, (0, 1)))(latents, logits)
+    assert by_logits.any()
+    assert not any(map(np.any, jax.tree.leaves(by_latents)))
+
+
+@pytest.mark.slow
 def test_each_divergence_holds_its_target_still():
     """One step from a stored state, so that the posterior's weights can act only as the target."""
     learner, params, _, rows = fixed_case(Slide())

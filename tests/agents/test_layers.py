@@ -17,9 +17,9 @@ def full_precision():
         yield
 
 
-@pytest.mark.parametrize("shape", [(3, 9), (9, 3)])
+@pytest.mark.parametrize("shape", [(3, 9), (9, 3), (40, 33)])
 def test_the_fast_gradients_are_the_plain_ones(shape):
-    x, kernel = RNG.normal(size=(2, 5, shape[0])), RNG.normal(size=(2, *shape))
+    x, kernel = RNG.normal(size=(2, 17, shape[0])), RNG.normal(size=(2, *shape)) / shape[0]
 
     def gradients(layer):
         return jax.jit(jax.vmap(jax.grad(lambda x, w: (layer(x, w) ** 2).sum(), (0, 1))))(x, kernel)
