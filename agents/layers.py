@@ -13,11 +13,12 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from scst_jax.envs.config import ConfigError, unknown
 from scst_jax.envs.one_hot import OneHot
-
-from .fusion import unfused
+from scst_jax.theory.fusion import unfused
 
 NARROW = 16
 """Below this width, copying inputs side by side is cheaper than a second product."""
+THIN = 16
+"""A matrix up to this width costs next to nothing to transpose."""
 
 
 @jax.custom_jvp
@@ -40,12 +41,12 @@ def _kernel_tangent(tangent: Array, _: Array, x: Array, kernel: Array) -> Array:
     """`x @ tangent`, written so that its transpose, the kernel's gradient, is a fast product.
 
     XLA's CPU backend runs `x.T @ g` 2 to 15 times slower than a product whose left operand is stored by
-    rows. So x is really transposed, or g if that is thin; barriers stop XLA from undoing it. A large
-    transposition is five times faster alone than fused with the layer before it.
+    rows. So x is really transposed, or g if that is thin, in a way that XLA cannot undo. A large
+    transposition is also five times faster alone than fused with the layer before it.
     """
     inputs, outputs = kernel.shape
-    if outputs >= min(inputs, 2 * NARROW):
-        columns = unfused(jnp.transpose)(x) if min(x.shape) > NARROW else lax.optimization_barrier(x.T)
+    if outputs >= min(inputs, 2 * THIN):
+        columns = unfused(jnp.transpose)(x) if min(x.shape) > THIN else lax.optimization_barrier(x.T)
         return lax.dot_general(columns, tangent, (((0,), (0,)), ((), ())))
     product = lax.dot_general(lax.optimization_barrier(tangent.T), x, (((1,), (1,)), ((), ())))
     return lax.optimization_barrier(product).T

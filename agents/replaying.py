@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from scst_jax.envs import Step
 from scst_jax.envs.batch import Episodes, merge_leading, repeat
 from scst_jax.envs.config import ConfigError, Count, Fraction, NonNegative
+from scst_jax.theory.fusion import unfused
 
-from .fusion import unfused
 from .interactive import Interactive
 from .interventions import Batch, Losses, Schedule, refuse, total
 from .layers import named

@@ -28,7 +28,7 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
     return {
         "compile_seconds": times[0] - start,
         "run_seconds": statistics.median(np.diff(times).tolist()),
-        "outcomes": [float(np.nan_to_num(values).mean())],  # 0 where there is none
+        "outcomes": [float(np.mean(values))] * case.get("all_exist", True),
         "mean_gradients": {name: float(np.mean(gradient)) for name, gradient in gradients.items()},
     }
 

@@ -43,7 +43,7 @@ CASES = {
     ),
     "separators-strong": Case(
         "a million separators with gradients, under an entropy that folds the gap and one that levels it",
-        {"count": 1_000_000, "delta": [-0.01, 0.01]},
+        {"count": 1_000_000, "delta": [-0.01, 0.01], "all_exist": False},
         tuple(
             Contender(f"entropy {entropy}", "separators.py", {"interventions": {"entropy": entropy}}, True)
             for entropy in (2.0, 3.0)

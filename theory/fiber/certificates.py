@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..fusion import settled
 from .enclosures import Ball, difference, frobenius_bound, on_grid, product, up
 from .frames import Frame, Proposal, bits
 from .targets import Target, class_margins, prescribe
@@ -71,7 +71,8 @@ class Certificate(NamedTuple):
 
 
 def certify(frame: Frame, target: Target, proposal: Proposal) -> Certificate:
-    head, inverse = lax.optimization_barrier(proposal)
+    """The frame and the proposal must be `settled`."""
+    head, inverse = proposal
     m, real = len(frame.protected), frame.row_mask
     rows, change = on_grid(frame.rows), difference(frame.active(head), frame.active(frame.head))
     witness = on_grid(inverse, digits=3)
@@ -158,5 +159,5 @@ def verify(frame: Frame, proposal: Proposal) -> Certificate:
             f"the inverse must be float32 of shape {frame.rows.shape}; "
             f"got {inverse.dtype} of shape {inverse.shape}"
         )
-    frame = lax.optimization_barrier(frame)
+    frame, proposal = settled((frame, proposal))
     return certify(frame, prescribe(frame), proposal)

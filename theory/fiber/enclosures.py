@@ -9,7 +9,7 @@ A product is split into products of small integers, which are exact (Ozaki, Ogit
     for a reciprocal), plus 2^-126. This allows any rounding direction, any order of summation, fused
     multiply-adds and flushed subnormals.
 (c) A matmul of bfloat16 integers in [-128, 128] is exact while its partial sums stay within 2^24.
-(d) What has passed an `optimization_barrier` has one value, wherever it is used.
+(d) What has passed `fusion.settled` has one value, wherever it is used.
 """
 
 import math

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ..fusion import settled
 from .enclosures import CHUNK, difference, digit_products, frobenius_bound, on_grid, product
 from .frames import widen
 from .rationals import exact_product, squared_distance
@@ -52,6 +53,18 @@ def _roundings_are_kept(rng: np.random.Generator) -> bool:
     return not np.any(lost) and np.array_equal(narrowed, expected)
 
 
+def _settled_values_are_single(rng: np.random.Generator) -> bool:
+    """A multiply-add would subtract from the product before its rounding."""
+
+    def twice(a: jax.Array, b: jax.Array, rounded: jax.Array) -> tuple[jax.Array, jax.Array]:
+        stored = settled(a * b)
+        return stored - rounded, jnp.where(a > 0, stored, b)
+
+    a, b = rng.uniform(1, 2, (2, 4096)).astype(np.float32)
+    excess, stored = jax.jit(twice)(a, b, a * b)
+    return np.array_equal(excess, np.asarray(stored) - a * b)
+
+
 def self_test() -> dict[str, bool]:
     """Run the verifier's arithmetic on hard cases on the default device. Every value should be True."""
     rng = np.random.default_rng(0)
@@ -60,4 +73,5 @@ def self_test() -> dict[str, bool]:
         "products are enclosed": _products_are_enclosed(rng),
         "norms are bounded": _norms_are_bounded(rng),
         "roundings are kept": _roundings_are_kept(rng),
+        "settled values are single": _settled_values_are_single(rng),
     }

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..fusion import settled
 from .enclosures import LARGEST_EXPONENT, ROUNDING, Ball, exponents, on_grid, product
 from .frames import Frame
 
@@ -50,7 +50,7 @@ def prescribe(frame: Frame) -> Target:
     # A margin too close to call counts as deficient: left alone, it would fail the check afterwards.
     deficient = valid & frame.history_mask & (bounds < frame.margin)
     shortfall = jnp.maximum(frame.margin - margins, 0) + BUFFER * frame.tolerance
-    lifts = lax.optimization_barrier(jnp.where(deficient, shortfall, 0))
+    lifts = settled(jnp.where(deficient, shortfall, 0))
 
     own = jnp.arange(len(frame.class_mask)) == frame.labels[:, None]
     centred = own.astype(jnp.float32) - 1 / frame.class_mask.sum(dtype=jnp.float32)

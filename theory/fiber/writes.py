@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from ..fusion import settled
 from .certificates import Certificate, Reason, certify
 from .frames import TOLERANCE, Frame, Mask, make_frame, replace_head
 from .proposals import factor, solve
@@ -99,10 +100,10 @@ def _missing_rank(frame: Frame) -> Int[Array, ""]:
 @jax.jit
 def transact(frame: Frame) -> Write:
     """`write`, on a frame."""
-    old, frame = frame.head, lax.optimization_barrier(lax.stop_gradient(frame))
+    frame = settled(frame)
+    old, frame = frame.head, lax.stop_gradient(frame)
     target = prescribe(frame)
-    # The barrier makes the head that is returned the head that is checked.
-    proposal = lax.optimization_barrier(solve(frame, target))
+    proposal = settled(solve(frame, target))  # The head that is returned is the head that is checked.
     certificate = certify(frame, target, proposal)
     reason, needed = certificate.reason, jnp.any(target.lifts > 0)
     commit = certificate.accepted & needed

@@ -215,6 +215,12 @@ def test_the_backend_meets_the_assumptions():
     assert all(fiber.self_test().values())
 
 
+@pytest.mark.cpu
+def test_the_self_test_notices_a_skipped_rounding(monkeypatch, rng):
+    monkeypatch.setattr(fiber.self_tests, "settled", lambda values: values)
+    assert not fiber.self_tests._settled_values_are_single(rng)
+
+
 def test_the_self_test_notices_a_narrow_accumulator(monkeypatch, rng):
     def narrow(left, right):
         return jax.lax.reduce_precision(enclosures.digit_products(left, right).astype(np.float32), 8, 22)
