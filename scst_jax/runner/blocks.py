@@ -84,6 +84,8 @@ class Group:
     lanes: list[int]
     size: int = 1
     programs: dict[tuple[str, Any], Future[Any]] = dataclasses.field(default_factory=dict)
+    scratch_bytes: int = 0
+    """The most that one call of a program needs beside its arguments and results."""
 
     @property
     def variant(self) -> Variant:
@@ -139,11 +141,8 @@ class Block:
             (learner, self.stack([np.uint32(group.plan.seed(n)) for n in lanes])), device
         )
 
-    def program(self, task: str) -> Any:
-        return self.group.programs[task, self._device].result()
-
     def __call__(self, task: str, own: PyTree = (), shared: PyTree = ()) -> PyTree:
-        return self.program(task)(*self._fixed, own, shared)
+        return self.group.programs[task, self._device].result()(*self._fixed, own, shared)
 
     def stack(self, trees: Sequence[PyTree]) -> PyTree:
         """One pytree for each lane, as the block's argument."""
@@ -214,7 +213,9 @@ def prepare(groups: Sequence[Group], tasks: Callable[[Group], dict[str, Task]], 
                     group.programs[name, device] = compiling[program]
             too_big = []
             for group in pending:
-                needed = max(_bytes_needed(program.result()) for program in group.programs.values())
+                uses = [program.result().memory_analysis() for program in group.programs.values()]
+                group.scratch_bytes = max(use.temp_size_in_bytes for use in uses)
+                needed = max(map(_bytes_needed, uses))
                 needed += execution.on_cpu * HOST_COPIES * group.size * group.state_bytes
                 if needed <= budget:
                     largest = max(largest, needed)
@@ -233,8 +234,7 @@ def _even(lanes: int, most: int) -> int:
     return -(-lanes // -(-lanes // most))
 
 
-def _bytes_needed(program: Any) -> int:
-    use = program.memory_analysis()
+def _bytes_needed(use: Any) -> int:
     return int(
         use.argument_size_in_bytes
         + use.temp_size_in_bytes

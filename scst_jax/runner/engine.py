@@ -156,7 +156,7 @@ class _Trainer:
         rows = [list(history.rows) for history in histories]
         updates, marks = histories[0].updates, plan.marks(block.lanes[0])
         least_wait = nbytes(arrays) / SAVED_BYTES_PER_SECOND
-        scratch = block.program("train").memory_analysis().temp_size_in_bytes * self.execution.on_cpu
+        scratch = block.group.scratch_bytes * self.execution.on_cpu
         aim = np.clip(scratch / SCRATCH_BYTES_PER_SECOND, *CHUNK_SECONDS)
         saved_at, over = time.monotonic(), False
 
