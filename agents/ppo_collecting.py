@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from scst_jax.envs.batch import Draws, Episodes, merge_leading, where
+from scst_jax.envs.batch import Draws, Episodes, anywhere, merge_leading, where
 from scst_jax.envs.config import ConfigError, Count
 
 from .distributions import draw_noise
@@ -102,7 +102,7 @@ class Collector(Interactive):
 
             if wanted is None:
                 return compute()
-            return jax.lax.cond(wanted.any(), compute, lambda: jnp.zeros(wanted.size, jnp.float32))
+            return jax.lax.cond(anywhere(wanted), compute, lambda: jnp.zeros(wanted.size, jnp.float32))
 
         def advance(now: tuple[Episodes, PyTree], inputs: tuple[Draws, PyTree]) -> tuple[Any, Any]:
             (episodes, carry), (draws, noise) = now, inputs

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from scst_jax.envs import Env
-from scst_jax.envs.batch import Start
+from scst_jax.envs.batch import Start, anywhere
 from scst_jax.envs.config import ConfigError, Count, Range
 from scst_jax.envs.features import E, Features, Posed, S
 from scst_jax.envs.spaces import Space
@@ -70,7 +70,7 @@ class BranchPolicy(RoutingPolicy):
             return _map_rows(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), root)
 
         return carry, jax.lax.cond(
-            observation["routing"].all(), at_root, lambda: plain(variables, carry, observation, space)[1]
+            anywhere(~observation["routing"]), lambda: plain(variables, carry, observation, space)[1], at_root
         )
 
     def unroll(

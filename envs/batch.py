@@ -43,12 +43,12 @@ def nbytes(tree: PyTree) -> int:
 
 
 @custom_vmap
-def _anywhere(flags: Bool[Array, "*batch"]) -> Bool[Array, ""]:
+def anywhere(flags: Bool[Array, "*batch"]) -> Bool[Array, ""]:
     """`any`, over every vmapped seed too. A `cond` on one seed's own flag would run both branches."""
     return flags.any()
 
 
-_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
+anywhere.def_vmap(lambda _, __, flags: (anywhere(flags), False))
 
 
 def _strong(value: Any, dtype: Any = None) -> Array:
@@ -138,7 +138,7 @@ class AutoReset(Config):
             return where(done, fresh, stepped)
 
         return (
-            restart() if draws.starts else jax.lax.cond(_anywhere(done), restart, lambda: stepped),
+            restart() if draws.starts else jax.lax.cond(anywhere(done), restart, lambda: stepped),
             stepped,
             step,
         )
