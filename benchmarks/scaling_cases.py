@@ -21,7 +21,8 @@ def _seeds(
         (ours, *[REJAX._replace(changes=REJAX.changes | {"series": SEEDS})] * rejax),
         total_steps,
         outcome=settings.get("metric", "return"),
-        on_accelerator={"steps": steps[1], "series": SEEDS[::-1]},  # If time runs out, it does for the least.
+        # Both sides are timed on a second call. If time runs out, it does for the fewest seeds.
+        on_accelerator={"steps": steps[1], "series": SEEDS[::-1], "warm": True},
     )
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -61,7 +62,17 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def compile_seconds(case: dict[str, Any]) -> float:
+    """Of a run of one update, after which the case has nothing left to compile."""
+    return float(main(case | {"steps": build(case).steps_per_update})["compile_seconds"])
+
+
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
-    for changes in settings.get("series", [{}]):
-        print(json.dumps(main(settings | changes) | {"changes": changes}), flush=True)
+    series = settings.get("series", [{}])
+    with ThreadPoolExecutor() as pool:  # On an accelerator each number of seeds is a program of its own.
+        ahead = series if settings.get("warm") else []
+        seconds = list(pool.map(compile_seconds, [settings | changes for changes in ahead]))
+    for index, changes in enumerate(series):
+        row = main(settings | changes) | {"changes": changes}
+        print(json.dumps(row | {"compile_seconds": seconds[index]} if seconds else row), flush=True)

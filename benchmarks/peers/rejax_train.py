@@ -63,9 +63,15 @@ def main(case: dict[str, Any]) -> dict[str, Any]:
 
     start = time.perf_counter()
     compiled = jax.jit(train).lower(keys).compile()
-    ready = time.perf_counter()
-    returns = compiled(keys).tolist()
-    return {"compile_seconds": ready - start, "run_seconds": time.perf_counter() - ready, "outcomes": returns}
+    compile_seconds = time.perf_counter() - start
+    for _ in range(2 if case.get("warm") else 1):
+        start = time.perf_counter()
+        returns = compiled(keys).tolist()
+    return {
+        "compile_seconds": compile_seconds,
+        "run_seconds": time.perf_counter() - start,
+        "outcomes": returns,
+    }
 
 
 if __name__ == "__main__":
