@@ -1,6 +1,6 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-ACCELERATOR ?= cuda12
+ACCELERATOR ?= cuda13
 BEGAN = $(shell date +%s)
 
 .PHONY: demo test test-slow lint bench accelerator notebooks api
@@ -49,6 +49,7 @@ api: .venv/ready  ## Write docs/api/ from the docstrings.
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dm-control
 	touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt

@@ -34,7 +34,7 @@ def balancing_weights(
 
 
 def _mixed(equalizing: Float[Array, " samples"], mixing: Float[ArrayLike, ""]) -> Float[Array, " samples"]:
-    return 1 + mixing * (equalizing - 1)
+    return 1 + (equalizing - 1) * mixing
 
 
 class Grouped(Intervention):

@@ -1,4 +1,4 @@
-"""The same episodes in dm_control, which comes with our `control` extra."""
+"""The same episodes in dm_control, which `make bench` installs."""
 
 import json
 import os

@@ -8,7 +8,7 @@ import numbers
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Annotated, Any, Literal, NamedTuple, Self, dataclass_transform
 
 import jax
 import jaxtyping
@@ -62,9 +62,6 @@ class Config:
         """Raise `ConfigError` if the fields do not fit together. Runs on the host, after the type checks."""
 
 
-C = TypeVar("C", bound=Config)
-
-
 def fields(config: Any) -> dict[str, Any]:
     """A config's field values by name."""
     return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
@@ -90,7 +87,7 @@ def parts(node: Any) -> dict[str, Any]:
     return {}
 
 
-def override(config: C, changes: Mapping[str, Any]) -> C:
+def override[C: Config](config: C, changes: Mapping[str, Any]) -> C:
     """A copy with the fields at dotted paths replaced: `{"env.delta": 0.3, "interventions.0.floor": 0.1}`."""
     for path in sorted(changes, key=lambda path: str(path).count(".")):  # A whole part, then its fields.
         config = _assign(config, str(path).split("."), changes[path], type(config).__name__)
@@ -182,7 +179,7 @@ def _is_integer(value: Any) -> bool:
 
 def _is_finite_number(value: Any) -> bool:
     if isinstance(value, jax.Array | np.ndarray):
-        return value.ndim == 0 and bool(np.isfinite(value))
+        return value.ndim == 0 and bool(np.isfinite(np.asarray(value)))
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
@@ -250,7 +247,7 @@ def _flatten(config: Config) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
     return children, (dynamic, tuple(values.items()))
 
 
-def _unflatten(cls: type[C], layout: tuple[Any, ...], children: Iterable[Any]) -> C:
+def _unflatten[C: Config](cls: type[C], layout: tuple[Any, ...], children: Iterable[Any]) -> C:
     # JAX rebuilds configs around tracers and placeholders, so the constructor must not run.
     dynamic, static = layout
     config = object.__new__(cls)

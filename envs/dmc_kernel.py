@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def one_kernel(function: F) -> F:
+def one_kernel[F: Callable[..., Any]](function: F) -> F:
     """Jit `function`. On a CPU it becomes one native function, called once for each member of a batch.
 
     XLA would otherwise compile and dispatch each of its small operations separately. The function may not

@@ -30,8 +30,8 @@ class Physics:
     """One model of the suite. Each has only hinges and slides, so positions integrate like velocities."""
 
     def __init__(self, domain: str, colliders: tuple[str, ...] | None) -> None:
-        path = locate("dm_control", "control") / "suite" / f"{domain}.xml"
         mujoco, self._mjx = need("mujoco", "control"), need("mujoco.mjx", "control")
+        path = locate("dm_control", "--no-deps dm-control") / "suite" / f"{domain}.xml"
         self.model = model = mujoco.MjModel.from_xml_path(str(path))
         model.opt.enableflags = 0  # Cartpole asks for its energy, which MJX refuses and no task reads.
         model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # The dense form would call LAPACK.

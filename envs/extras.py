@@ -11,11 +11,11 @@ from types import ModuleType
 from .config import ConfigError
 
 
-def locate(package: str, extra: str) -> Path:
-    """The folder of a package that comes with an extra, found without importing it."""
+def locate(package: str, install: str) -> Path:
+    """The folder of a package that `pip install {install}` brings, found without importing it."""
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
-        raise _missing(package, extra)
+        raise _missing(package, install)
     return Path(spec.submodule_search_locations[0])
 
 
@@ -27,10 +27,10 @@ def need(module: str, extra: str) -> ModuleType:
         with contextlib.redirect_stdout(io.StringIO()):  # MJX prints each backend that it lacks.
             return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise _missing(error.name or module, extra) from error
+        raise _missing(error.name or module, f"'.[{extra}]'") from error
 
 
-def _missing(package: str, extra: str) -> ConfigError:
+def _missing(package: str, install: str) -> ConfigError:
     return ConfigError(
-        f"This needs {package}, which is not installed. In a clone of scst-jax, run: pip install '.[{extra}]'"
+        f"This needs {package}, which is not installed. In a clone of scst-jax, run: pip install {install}"
     )

@@ -39,7 +39,7 @@ class Box(struct.PyTreeNode):
 
     @property
     def bounded(self) -> bool:
-        return bool(np.isfinite([self.low, self.high]).all())
+        return bool(np.isfinite(np.array([self.low, self.high])).all())
 
     def from_unit(self, action: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         """Map [-1, 1] onto the bounds."""
@@ -54,7 +54,7 @@ class Box(struct.PyTreeNode):
         return self.clip(jnp.zeros(self.size, jnp.float32))
 
     def clip(self, action: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        if np.isinf([self.low, self.high]).all():
+        if np.isinf(np.array([self.low, self.high])).all():
             return action
         return jnp.clip(action, np.asarray(self.low, action.dtype), np.asarray(self.high, action.dtype))
 

@@ -8,8 +8,6 @@ import jax
 from scst_jax.runner import blocks
 
 OPTIONS = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 
 Lanes = Float[Array, "..."] | float
 PerAction = Float[Array, " actions"]
-Result = TypeVar("Result")
 
 matmul = functools.partial(jnp.matmul, precision="highest")
 einsum = functools.partial(jnp.einsum, precision="highest")
@@ -81,7 +80,7 @@ def floats(*values: Any) -> list[Array]:
     return [jnp.asarray(value).astype(dtype) for value in values]
 
 
-def void_unless(valid: Any, result: Result) -> Result:
+def void_unless[Result](valid: Any, result: Result) -> Result:
     """`result`, with NaN (or False) and a zero gradient in the lanes that are not `valid`."""
 
     def void(leaf: Array) -> Array:
@@ -111,7 +110,7 @@ def _require_broadcastable(arguments: dict[str, Any]) -> None:
         raise ValueError(f"the arguments must broadcast together, but their shapes are {shapes}") from None
 
 
-def lanewise(**ranges: Range) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+def lanewise[Result](**ranges: Range) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Compile a function of broadcastable numbers, whose arguments must lie in `ranges`.
 
     A concrete argument out of range raises. A traced one cannot, so its lane is computed from a

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ._inputs import Result
-
 Elementwise = Callable[[Array], Array]
 
 _CACHED_LANES = 2048
@@ -59,7 +57,7 @@ def newton(function: Elementwise, low: Array, high: Array, rising: Array | bool,
     return jax.lax.while_loop(lambda state: jnp.any(state.step > 0), improve, start).x
 
 
-def in_blocks(search: Callable[..., Result], lanes: Any) -> Result:
+def in_blocks[Result](search: Callable[..., Result], lanes: Any) -> Result:
     """`search(lanes)` without a gradient, for an elementwise search on a pytree of broadcastable arrays.
 
     `vmap` only adds lanes here, so the search may branch on all of them at once. On a CPU they go in blocks

@@ -76,7 +76,7 @@ def equal_frequency_partition(features: int, dim: int) -> Construction:
             "construct_trap(..., equal_frequencies=True) covers this case"
         )
     law = (_group_weights(2 * sizes / features) / np.outer(sizes, sizes))[np.ix_(groups, groups)]
-    return _collapsed(_with_relabelled(law, _swap(features, 0, sizes[0])), groups)
+    return _collapsed(_with_relabelled(law, _swap(features, 0, int(sizes[0]))), groups)
 
 
 def odd_cycle(features: int) -> Construction:

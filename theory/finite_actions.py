@@ -18,7 +18,6 @@ from ._inputs import (
     NONNEGATIVE,
     PROBABILITY,
     PerAction,
-    Result,
     floats,
     matmul,
     require,
@@ -42,7 +41,7 @@ _RANGES = {"losses": FINITE, "base_rewards": FINITE, "direction": FINITE, "polic
 _RANGES |= {"protected_weight": PROBABILITY, "fitting_error": NONNEGATIVE, "value_error": NONNEGATIVE}
 
 
-def _on_table(function: Callable[..., Result]) -> Callable[..., Result]:
+def _on_table[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Check the arguments by their names, and compile. A traced argument out of range voids the result."""
     signature = inspect.signature(function)
 

@@ -1,12 +1,10 @@
 """Keeping XLA's CPU backend from merging operations that must stay apart."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
-
-T = TypeVar("T")
 
 
 def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,7 +14,7 @@ def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
-def settled(values: T) -> T:
+def settled[T](values: T) -> T:
     """The arrays of a pytree as stored numbers, so that each has one value wherever it is used.
 
     Behind a barrier alone, a CPU may compute a product again inside a multiply-add, and skip its rounding.

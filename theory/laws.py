@@ -136,7 +136,7 @@ def _first_fault(law: Law, is_probability: bool) -> tuple[int, int, str] | None:
     }
     for problem, faulty in faults.items():
         if faulty.any():
-            i, j = np.argwhere(faulty)[0]
+            i, j = np.argwhere(faulty)[0].tolist()
             return i, j, problem.format(law[j, i])
     return None
 

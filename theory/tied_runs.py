@@ -4,7 +4,7 @@ They hold many runs on the last axis, so a code has shape (dim, 3, runs). Sums o
 out, which lets each step compile to a few loops that vectorise over the runs.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from ._inputs import Lanes, Range, floats, require
 Codes = Float[Array, "dim 3 runs"]
 PerRun = Float[Array, " runs"]
 Numbers = Lanes | np.ndarray
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 
 class Outcome(NamedTuple):
@@ -43,7 +42,9 @@ class Outcome(NamedTuple):
         return self.policy * self.gap(delta) - self.loss_s
 
 
-def as_runs(setting: Fields, ranges: dict[str, Range], *like: Any) -> tuple[Fields, tuple[int, ...]]:
+def as_runs[Fields: tuple[Any, ...]](
+    setting: Fields, ranges: dict[str, Range], *like: Any
+) -> tuple[Fields, tuple[int, ...]]:
     """A named tuple of numbers that broadcast, checked and flattened to one axis; and their common shape."""
     for name, allowed in ranges.items():
         require(name, getattr(setting, name), allowed)

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,6 @@ from scst_jax.agents.bert import PAD, Architecture, Bert
 from scst_jax.agents.parameters import signature
 from scst_jax.envs.config import Config, ConfigError, Count
 
-Carry = TypeVar("Carry")
 Inputs = Shaped[Array, "rows ..."]
 Variables = Mapping[str, Array | dict]
 Salts = UInt32[Array, " rows"] | None
@@ -41,7 +40,7 @@ class Encoder(Config):
         """Of one group from `fold`. Rows that are not live may get any finite value."""
         return inputs.reshape(len(inputs), -1).astype(jnp.float32)
 
-    def fold(
+    def fold[Carry](
         self,
         visit: Callable[[Carry, Int[Array, " group"], Bool[Array, " group"]], Carry],
         initial: Carry,
@@ -54,7 +53,7 @@ class Encoder(Config):
         return _fold(visit, initial, jnp.ones(len(live), jnp.int32), live, self.room, self.room)
 
 
-def _fold(
+def _fold[Carry](
     visit: Callable[..., Carry], initial: Carry, sizes: Array, live: Array, room: int, most: int
 ) -> Carry:
     """Fill each group with the next live rows: at most `most`, whose `sizes` add up to at most `room`."""
@@ -166,7 +165,7 @@ class BertEncoder(Encoder):
         slots = self.room and max(self.room, tokens.shape[1])
         return Bert(self.architecture).apply(variables, tokens, salts, slots, method="features")  # type: ignore[arg-type,return-value]
 
-    def fold(self, visit: Callable[..., Carry], initial: Carry, inputs: Inputs, live: Array) -> Carry:
+    def fold[Carry](self, visit: Callable[..., Carry], initial: Carry, inputs: Inputs, live: Array) -> Carry:
         if self.room is None:
             return super().fold(visit, initial, inputs, live)
         slots = max(self.room, inputs.shape[1])

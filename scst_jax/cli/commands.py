@@ -29,7 +29,7 @@ LEARNERS: dict[str, Any] = {
 
 
 def dispatch(options: Namespace) -> None:
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "scst-jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

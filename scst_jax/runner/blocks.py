@@ -12,7 +12,7 @@ import itertools
 import queue
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,8 +24,6 @@ from scst_jax.envs.config import ConfigError
 
 from .execution import Execution, host_budget, in_callers_precision
 from .plan import Plan, Variant
-
-T = TypeVar("T")
 
 CPU_COMPILER_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,  # Halves the time of tanh where AVX-512 exists.
@@ -244,7 +242,7 @@ def _bytes_needed(use: Any) -> int:
 
 
 @contextlib.contextmanager
-def running(
+def running[T](
     groups: Sequence[Group], job: Callable[[Block], T], workers: int, execution: Execution
 ) -> Iterator[list[Future[T]]]:
     """Run `job` on every block in threads that each hold a device. Leaving waits for begun jobs alone."""
@@ -271,7 +269,7 @@ def running(
         pool.shutdown(cancel_futures=True)
 
 
-def map_blocks(
+def map_blocks[T](
     groups: Sequence[Group],
     tasks: Callable[[Group], dict[str, Task]],
     job: Callable[[Block], list[T]],

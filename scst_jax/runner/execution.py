@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import psutil
 
 from scst_jax.envs.config import Config, Count, NonNegative, override, validate
-
-T = TypeVar("T")
 
 USABLE_MEMORY = 0.8
 
@@ -67,7 +65,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_callers_precision(function: Callable[..., T]) -> Callable[..., T]:
+def in_callers_precision[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, for another thread, which the setting of `jax.enable_x64` does not reach."""
     x64 = bool(jax.config.read("jax_enable_x64"))
 

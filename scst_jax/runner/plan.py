@@ -15,7 +15,7 @@ import numpy as np
 
 from scst_jax.agents.learner import Learner
 from scst_jax.agents.parameters import signature
-from scst_jax.envs.config import C, ConfigError, Count, override, require, validate
+from scst_jax.envs.config import Config, ConfigError, Count, override, require, validate
 
 from .layout import Layout
 from .loop import DIMENSIONS, STATUS, Measure, Measures, metric_names, traced_update
@@ -124,7 +124,7 @@ class Plan:
                 raise ConfigError(f"{taken.pop()!r} names both a metric and a swept field.")
 
 
-def strengthen(config: C) -> C:
+def strengthen[C: Config](config: C) -> C:
     """Give coefficients one dtype, so that `0.1`, `np.float64(0.1)` and `jnp.array(0.1)` share a program."""
 
     def cast(leaf: Any) -> Any:

@@ -170,12 +170,12 @@ class MatchingStudy(Study):
         share, losses = results["exposure"], results["losses"]
         optimum = share.copy(data=np.asarray(theory.matching_loss(share.values, DIM, self.noise**2)))
         excess = (1 - share) * losses.sel(branch="S") + share * losses.sel(branch="E") - optimum
-        for name, source, what, reported, values in (
+        for name, source, what, largest, values in (
             ("overlap-error", "Table 9", "error of a squared overlap", 0.002418, seeds["overlap_error"]),
             ("fitting-excess", "Appendix L.1", "loss above the population optimum", 4.444e-4, excess),
         ):
-            accepts = like_extreme(reported)
-            yield Claim(name, source, f"largest {what}", reported, float(np.max(values.values)), accepts)
+            accepts = like_extreme(largest)
+            yield Claim(name, source, f"largest {what}", largest, float(np.max(values.values)), accepts)
 
         floor = xr.where(share > 0.5, 0.95, 0.05)
         settled = float((abs(results["policy"].isel(step=-1) - floor) < 0.01).mean())
