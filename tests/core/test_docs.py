@@ -1,16 +1,22 @@
+import contextlib
 import re
 from pathlib import Path
 
 import build_api
 import pytest
-
-pytestmark = pytest.mark.unoptimized
+from compiling import unoptimized
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text("utf-8")
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 }
+COMPUTING = {"docs/doorkey.md", "docs/ladder.md"}
+"""Pages whose examples, even when shortened, take longer to run than to compile."""
+
+
+def shortened(block):
+    return re.sub(r"steps=(1_000|500)\b", "steps=64", re.sub(r"steps=(204_800|32_768)", "steps=4_096", block))
 
 
 def test_every_link_leads_to_a_file():
@@ -31,10 +37,6 @@ def test_a_pages_examples_run_in_order(name, smoke, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     blocks, namespace = re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL), {"__name__": "__main__"}
     assert blocks
-    for block in blocks:
-        block = (
-            re.sub(r"steps=(204_800|32_768)", "steps=4_096", block)
-            if smoke and name != "docs/runs.md"
-            else block
-        )
-        exec(compile(block, name, "exec"), namespace)
+    with unoptimized() if smoke and name not in COMPUTING else contextlib.nullcontext():
+        for block in map(shortened, blocks) if smoke and name != "docs/runs.md" else blocks:
+            exec(compile(block, name, "exec"), namespace)
