@@ -7,6 +7,8 @@ from scst_jax.agents import ControllerProbe, ProbeTask, measure_controllers
 from scst_jax.agents.controller_probe import CONTROLLERS, least_squares, loss_and_gradient, predict
 from scst_jax.envs.config import ConfigError, validate
 
+pytestmark = pytest.mark.unoptimized
+
 KEY = jax.random.key(0)
 SMALL = ControllerProbe(width=16, samples=8_192, batch_size=128, minibatches=1_500, learning_rate=0.01)
 

@@ -12,6 +12,8 @@ from scst_jax import agents
 from scst_jax.agents.interventions import Schedule
 from scst_jax.agents.overlap import local_responses, response_overlap
 
+pytestmark = pytest.mark.unoptimized
+
 QUIET = {"progress": False}
 
 

@@ -12,6 +12,8 @@ import scst_jax as scst
 from scst_jax import agents
 from scst_jax.agents.policies import Policy
 
+pytestmark = pytest.mark.unoptimized
+
 KEY = jax.random.key(0)
 
 

@@ -18,6 +18,8 @@ from scst_jax.agents.replay import Replay
 from scst_jax.envs.batch import nbytes
 from scst_jax.envs.config import ConfigError
 
+pytestmark = pytest.mark.unoptimized
+
 CAPACITY, ENVS, LENGTH = 7, 2, 3
 
 

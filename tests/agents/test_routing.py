@@ -5,6 +5,8 @@ import pytest
 import scst_jax as scst
 from scst_jax import agents
 
+pytestmark = pytest.mark.unoptimized
+
 KEY = jax.random.key(0)
 
 

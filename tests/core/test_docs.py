@@ -16,7 +16,9 @@ COMPUTING = {"docs/doorkey.md", "docs/ladder.md"}
 
 
 def shortened(block):
-    return re.sub(r"steps=(1_000|500)\b", "steps=64", re.sub(r"steps=(204_800|32_768)", "steps=4_096", block))
+    return re.sub(
+        r"steps=(1_000|500)\b", "steps=128", re.sub(r"steps=(204_800|32_768)", "steps=4_096", block)
+    )
 
 
 def test_every_link_leads_to_a_file():

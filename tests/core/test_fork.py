@@ -8,6 +8,8 @@ from toys import Walk, assert_identical, assert_same_run
 import scst_jax as scst
 from scst_jax import ConfigError, agents
 
+pytestmark = pytest.mark.unoptimized
+
 
 def fork(parent, arms, steps=100, **options):
     return scst.fork(parent, arms, steps=steps, progress=False, **options)

@@ -5,6 +5,8 @@ from toys import Corridor, Network, small_ppo
 import scst_jax as scst
 from scst_jax import ConfigError, agents
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.fixture(scope="module")
 def run():

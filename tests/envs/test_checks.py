@@ -5,6 +5,8 @@ from toys import Corridor
 
 from scst_jax import ConfigError, envs
 
+pytestmark = pytest.mark.unoptimized
+
 
 def broken(change):
     """A corridor whose `step` passes its result through `change`."""

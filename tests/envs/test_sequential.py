@@ -8,6 +8,8 @@ import pytest
 from scst_jax import envs
 from scst_jax.envs.features import E, S
 
+pytestmark = pytest.mark.unoptimized
+
 ENV, KEYS = envs.Sequential(), jax.random.split(jax.random.key(0), 20_000)
 
 

@@ -17,6 +17,8 @@ from scst_jax.theory.continuations import (
 from scst_jax.theory.losses import tangent
 from scst_jax.theory.observations import Observations
 
+pytestmark = pytest.mark.unoptimized
+
 # Appendix L.1, with features counted from 0.
 SUPPORTS = np.array([[[0, 2], [0, 3], [1, 2], [1, 3]], [[0, 1], [0, 3], [1, 2], [2, 3]]])
 NOISE, DELTA = 0.3, 0.5

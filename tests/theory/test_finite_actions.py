@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from scst_jax import theory
 
+pytestmark = pytest.mark.unoptimized
+
 REPLAY_EXAMPLE = np.array([[0, 2], [2, 0], [0.1, 0.1]])  # Appendix G.4
 
 
