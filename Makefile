@@ -12,7 +12,7 @@ test: .venv/ready  # Each worker has a core, which BLAS's own threads would only
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
 
 test-slow: .venv/ready  ## Learning checks and exhaustive cases.
-	$(BIN)/pip install --quiet --no-deps craftax imageio  # Only its viewer needs pygame.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps craftax
 	$(BIN)/pytest -m slow
 
 lint: .venv/ready
