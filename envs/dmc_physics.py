@@ -31,7 +31,7 @@ class Physics:
 
     def __init__(self, domain: str, colliders: tuple[str, ...] | None) -> None:
         mujoco, self._mjx = need("mujoco", "control"), need("mujoco.mjx", "control")
-        path = locate("dm_control", "--no-deps dm-control") / "suite" / f"{domain}.xml"
+        path = locate("dm_control") / "suite" / f"{domain}.xml"
         self.model = model = mujoco.MjModel.from_xml_path(str(path))
         model.opt.enableflags = 0  # Cartpole asks for its energy, which MJX refuses and no task reads.
         model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # The dense form would call LAPACK.

@@ -11,11 +11,11 @@ from types import ModuleType
 from .config import ConfigError
 
 
-def locate(package: str, install: str) -> Path:
-    """The folder of a package that `pip install {install}` brings, found without importing it."""
+def locate(package: str) -> Path:
+    """The folder of a package that is installed without its dependencies, found without importing it."""
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
-        raise _missing(package, install)
+        raise _missing(package, f"--no-deps {package.replace('_', '-')}")
     return Path(spec.submodule_search_locations[0])
 
 

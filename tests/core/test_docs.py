@@ -12,7 +12,7 @@ PAGES = {
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 }
 COMPUTING = {"docs/doorkey.md", "docs/ladder.md"}
-"""Pages whose examples, even when shortened, take longer to run than to compile."""
+"""Pages whose examples, even when shortened, run too slowly without optimisation."""
 
 
 def shortened(block):
