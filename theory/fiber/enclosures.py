@@ -8,7 +8,7 @@ A product is split into products of small integers, which are exact (Ozaki, Ogit
 (b) Any other float32 sum, product or conversion has a relative error of at most `ROUNDING` (four times that
     for a reciprocal), plus 2^-126. This allows any rounding direction, any order of summation, fused
     multiply-adds and flushed subnormals.
-(c) A matmul of bfloat16 integers in [-128, 128] is exact while its partial sums stay within 2^24.
+(c) An int8 matmul is exact while its partial sums stay within 2^24, as it is even if it sums in float32.
 (d) What has passed `fusion.settled` has one value, wherever it is used.
 """
 
@@ -121,7 +121,7 @@ def difference(new: Float[Array, "rows d"], old: Float[Array, "rows d"]) -> Grid
     return first._replace(integers=first.integers - second.integers, error=first.error + second.error)
 
 
-def _split(grid: Grid) -> Float[Array, "chunks digits_by_rows width"]:
+def _split(grid: Grid) -> Int[Array, "chunks digits_by_rows width"]:
     """Base-256 digits in [-128, 127], least significant first, padded with zeros."""
     count, d = grid.integers.shape
     rows = count + -count % 4  # Matmul kernels are much faster on whole tiles.
@@ -133,15 +133,14 @@ def _split(grid: Grid) -> Float[Array, "chunks digits_by_rows width"]:
     biased = lax.bitcast_convert_type(chunked, jnp.uint32) + jnp.uint32(0x80808080)
     shifts = 8 * jnp.arange(grid.digits, dtype=jnp.uint32)[:, None, None]
     digits = ((biased[:, None] >> shifts) & 255).astype(jnp.int32) - 128
-    return digits.astype(jnp.bfloat16).reshape(chunks, grid.digits * rows, width)
+    return digits.astype(jnp.int8).reshape(chunks, grid.digits * rows, width)
 
 
 def digit_products(
-    left: Float[Array, "chunks m width"], right: Float[Array, "chunks n width"]
+    left: Int[Array, "chunks m width"], right: Int[Array, "chunks n width"]
 ) -> Int[Array, "m n"]:
     """The verifier's only matmul, and all that assumption (c) is about."""
-    products = jnp.einsum("cmw,cnw->cmn", left, right, preferred_element_type=jnp.float32)
-    return products.astype(jnp.int32).sum(0, dtype=jnp.int32)
+    return jnp.einsum("cmw,cnw->cmn", left, right, preferred_element_type=jnp.int32).sum(0, dtype=jnp.int32)
 
 
 def _integer_product(a: Grid, b: Grid) -> Ball:

@@ -14,11 +14,14 @@ from .rationals import exact_product, squared_distance
 
 
 def _digits_multiply_exactly(rng: np.random.Generator) -> bool:
-    """Sums that climb to 2^24 and end in small odd terms, which any narrower accumulator loses."""
+    """Sums that climb to 2^24 and end in small odd terms, which any narrower accumulator loses.
+
+    Pairs of the largest products also overflow a kernel that first adds them in 16 bits.
+    """
     digits = rng.integers(-128, 128, (2, 128, CHUNK))
     digits[:, :64] = np.where(rng.random((2, 64, CHUNK)) < np.linspace(0, 0.1, 64)[:, None], 1, -128)
     digits[:, 64:80] = rng.choice([125, 127], (2, 16, CHUNK))
-    computed = jax.jit(digit_products)(*[digits.astype(jnp.bfloat16)] * 2)
+    computed = jax.jit(digit_products)(*[digits.astype(np.int8)] * 2)
     return np.array_equal(computed, np.einsum("cmw,cnw->mn", digits, digits))
 
 

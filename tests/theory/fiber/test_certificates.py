@@ -102,7 +102,8 @@ def test_the_bounds_are_unchanged_when_matmul_operands_are_rounded_to_bfloat16(r
 
     def coarse(*operands, **settings):
         rounded.append(operands)
-        return bind(*(jax.lax.reduce_precision(x.astype(np.float32), 8, 7) for x in operands), **settings)
+        narrowed = (jax.lax.reduce_precision(x.astype(np.float32), 8, 7).astype(x.dtype) for x in operands)
+        return bind(*narrowed, **settings)
 
     monkeypatch.setattr(jax.lax.dot_general_p, "bind", coarse)
     with jax.default_matmul_precision("bfloat16"):  # It also keeps these traces apart from the others.
