@@ -48,7 +48,7 @@ def _list(_: Namespace) -> None:
         [name, study.title, "\n".join(f"{preset}: {each.cost}" for preset, each in study.presets.items())]
         for name, study in ((name, studies.find(name)) for name in studies.STUDIES)
     ]
-    show(reports.Table("Studies", ["study", "what it shows", "presets, and time on two CPU cores"], rows))
+    show(reports.Table("Studies", ["study", "what it shows", "presets, and time on two Zen 5 cores"], rows))
 
 
 def _run(options: Namespace) -> None:

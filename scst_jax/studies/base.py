@@ -20,7 +20,7 @@ class Preset(NamedTuple):
     changes: dict[str, Any]
     """Against the study's defaults, which are the source's protocol."""
     cost: str
-    """Roughly, on two CPU cores."""
+    """Roughly, on two cores of an AMD Zen 5."""
 
 
 class Study(Config):

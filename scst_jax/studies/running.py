@@ -65,7 +65,7 @@ def run(
         if options.progress:
             unchanged = ", before your changes" if changes else ""
             print(
-                f"{name}, preset {preset}. On two CPU cores{unchanged}: {study.presets[preset].cost}.",
+                f"{name}, preset {preset}. On two Zen 5 CPU cores{unchanged}: {study.presets[preset].cost}.",
                 flush=True,
             )
         try:
