@@ -3,6 +3,13 @@ BIN := .venv/bin
 ACCELERATOR ?= cuda13
 BEGAN = $(shell date +%s)
 
+# Over another Python's environment, venv would leave bin/python as the old one.
+define VENV
+@test ! -e $(@D)/bin/python || test "$$($(@D)/bin/python -V | cut -d. -f1,2)" = "$$($(PYTHON) -V | cut -d. -f1,2)" \
+	|| { echo "$(@D) was not made by $(PYTHON). Move or remove it."; exit 1; }
+$(PYTHON) -m venv $(@D)
+endef
+
 .PHONY: demo test test-slow lint bench accelerator notebooks api
 
 demo: .venv/core  ## Train 40 agents, and report the trap beside the paper's numbers.
@@ -42,17 +49,17 @@ api: .venv/ready  ## Write docs/api/ from the docstrings.
 	touch $@
 
 .venv/core: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dm-control
 	touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt
-	$(PYTHON) -m venv .venv-peers
+	$(VENV)
 	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@
