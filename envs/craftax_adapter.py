@@ -48,7 +48,7 @@ class Craftax(Env):
     action_space = Discrete(17)
 
     def validate(self) -> None:
-        locate("craftax")
+        locate("craftax", "crafter")
 
     @property
     def _settings(self) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """dm_control's model files, simulated by MJX's stages around the solver in `dmc_solver`."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,8 @@ class Physics:
 
     def __init__(self, domain: str, colliders: tuple[str, ...] | None) -> None:
         mujoco, self._mjx = need("mujoco", "control"), need("mujoco.mjx", "control")
-        path = locate("dm_control") / "suite" / f"{domain}.xml"
+        path = locate("dm_control", "control") / "suite" / f"{domain}.xml"
+        warnings.filterwarnings("ignore", "np.append", FutureWarning, "mujoco")  # It is about MJX's own code.
         self.model = model = mujoco.MjModel.from_xml_path(str(path))
         model.opt.enableflags = 0  # Cartpole asks for its energy, which MJX refuses and no task reads.
         model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # The dense form would call LAPACK.

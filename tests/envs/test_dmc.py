@@ -288,13 +288,11 @@ def test_an_action_of_the_wrong_size_is_refused():
         envs.make(f"dmc/{FINGER}").step(KEYS[0], None, np.zeros(3))
 
 
-@pytest.mark.parametrize(
-    ("package", "install"), [("dm_control", "--no-deps dm-control"), ("mujoco.mjx", r"'\.\[control\]'")]
-)
-def test_a_missing_extra_is_named_and_a_typo_needs_none(package, install, monkeypatch):
+@pytest.mark.parametrize("package", ["dm_control", "mujoco.mjx"])
+def test_a_missing_extra_is_named_and_a_typo_needs_none(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.setattr(dmc, "load", dmc_physics.load.__wrapped__)
-    with pytest.raises(ConfigError, match=f"pip install {install}"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[control\]' && pip install --no-deps dm-control"):
         envs.make(f"dmc/{HOPPER}")
     with pytest.raises(ConfigError, match="Did you mean 'dmc/finger-turn-hard'"):
         envs.make("dmc/finger_turn_hard")
