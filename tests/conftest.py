@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import jax
 import pytest
@@ -9,6 +10,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # As the command line does: tracing makes many objects, and little garbage.
 
 
 def pytest_runtest_setup(item):

@@ -127,11 +127,12 @@ def test_products_against_fractions(matrices):
     assert rationals.squared_distance(*matrices[:2].astype(np.float64)) == ((a - b) ** 2).sum()
 
 
-def test_rows_longer_than_one_exact_chunk_with_the_largest_digits():
+@pytest.mark.parametrize("d", [4097, enclosures.MAX_WIDTH])
+def test_rows_longer_than_one_exact_chunk_with_the_largest_digits(d):
     """The integer whose three low digits are all -128, so that the sums are as large as they can be."""
-    row = np.full((1, 4097), -0x10808080 * 2.0**-29, np.float32)
+    row = np.full((1, d), -0x10808080 * 2.0**-29, np.float32)
     middle, radius = map(fractions, enclose(row, row, 0 * row))
-    assert abs(4097 * fractions(row[0, 0]) ** 2 - middle) <= radius < 1e-6 * middle
+    assert abs(d * fractions(row[0, 0]) ** 2 - middle) <= radius < 1e-6 * middle
 
 
 def test_the_audit_finds_the_values_that_float64_does(rng):
