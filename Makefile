@@ -2,6 +2,12 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 ACCELERATOR ?= cuda13
 BEGAN = $(shell date +%s)
+# Each worker has a core, which BLAS's own threads would only fight over.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
+# XLA's older emitters compile far faster, but only a whole process can choose them. They round differently,
+# so numerical tests and bit-for-bit promises keep the emitters that users have.
+QUICK_COMPILER := XLA_FLAGS=--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
+QUICK := unoptimized and not cpu
 
 # Over another Python's environment, venv would leave bin/python as the old one.
 define VENV
@@ -15,8 +21,9 @@ endef
 demo: .venv/core  ## Train 40 agents, and report the trap beside the paper's numbers.
 	$(BIN)/scst run two-step
 
-test: .venv/ready  # Each worker has a core, which BLAS's own threads would only fight over.
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
+test: .venv/ready
+	$(PYTEST) -m 'not slow and not ($(QUICK))'
+	$(QUICK_COMPILER) $(PYTEST) -m 'not slow and $(QUICK)'
 
 test-slow: .venv/ready  ## Learning checks and exhaustive cases.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps craftax

@@ -31,6 +31,7 @@ def test_planted_dimensions_are_found_and_no_more(name):
     assert np.sum(found == 2) >= (50 if DESIGNS[name].spikes else 150)  # Sparse counts carry little signal.
 
 
+@pytest.mark.filterwarnings("ignore:Few held-out steps")
 @pytest.mark.parametrize("design", [Design(4), Design(6, masked=True, covariates=2), Design(1, 300)])
 def test_the_held_out_correlation_of_unrelated_recordings_averages_zero(design, rng, key):
     found = [analysis.plsc(**simulate(rng, design), key=key, draws=0) for _ in range(100)]

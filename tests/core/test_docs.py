@@ -32,7 +32,13 @@ def test_the_api_reference_is_current():
     assert stored == build_api.pages(), "Run `make api`."
 
 
-@pytest.mark.parametrize("smoke", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["smoke", "full"])
+@pytest.mark.parametrize(
+    "smoke",
+    [
+        pytest.param(True, marks=pytest.mark.unoptimized, id="smoke"),
+        pytest.param(False, marks=pytest.mark.slow, id="full"),
+    ],
+)
 @pytest.mark.parametrize("name", sorted(name for name, text in PAGES.items() if "```python" in text))
 def test_a_pages_examples_run_in_order(name, smoke, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

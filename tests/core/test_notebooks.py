@@ -4,6 +4,8 @@ import nbclient
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.unoptimized
+
 TESTS = Path(__file__).parents[1]
 NOTEBOOKS = sorted(TESTS.parent.glob("notebooks/*.ipynb"))
 QUICKLY = f"""
