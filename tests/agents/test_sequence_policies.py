@@ -122,6 +122,30 @@ def test_stepping_equals_unrolling_equals_the_equations_and_nothing_reads_the_fu
         assert not np.allclose(before[-4:], after[-4:])
 
 
+@pytest.mark.parametrize("name", SMALL)
+def test_each_weights_gradient_matches_finite_differences_of_the_equations(name):
+    policy, rng = SMALL[name], np.random.default_rng(0)
+    indices, weights = rng.integers(-1, SIZE, (TIME, 1, 2), np.int32), rng.normal(size=(TIME, 4))
+    shapes = jax.eval_shape(lambda: policy.init(jax.random.key(0), envs.OneHot(indices[0], SIZE), SPACE))
+    params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape), shapes["params"])
+
+    def ours(params):
+        output = policy.unroll(
+            {"params": params}, None, envs.OneHot(indices, SIZE), np.zeros((TIME, 1), bool), SPACE
+        )
+        return jnp.vdot(output.distribution.logits, weights)
+
+    def expected():
+        h = features(name, params, (indices[:, 0, :, None] == np.arange(SIZE)).sum(1))
+        return np.vdot(h @ params["heads"]["logits"]["kernel"] + params["heads"]["logits"]["bias"], weights)
+
+    gradients = jax.tree.leaves(jax.jit(jax.grad(ours))(params))
+    for leaf, gradient in zip(jax.tree.leaves(params), gradients, strict=True):
+        direction, before = rng.normal(size=leaf.shape), expected()
+        leaf += 1e-8 * direction
+        assert np.vdot(gradient, direction) == pytest.approx((expected() - before) / 1e-8, rel=1e-3, abs=1e-3)
+
+
 @pytest.mark.parametrize("recurrence", [relu_recurrence, gated_recurrence])
 def test_a_recurrences_own_derivative_matches_finite_differences(recurrence):
     rng, restarts = np.random.default_rng(0), np.eye(4, 2, -1, bool)
