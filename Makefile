@@ -5,7 +5,7 @@ BEGAN = $(shell date +%s)
 # Each worker has a core, which BLAS's own threads would only fight over.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --maxprocesses 8
 # XLA's older emitters compile far faster, but only a whole process can choose them. They round differently,
-# so numerical tests and bit-for-bit promises keep the emitters that users have.
+# so unmarked tests and bit-for-bit promises keep the emitters that users have.
 QUICK_COMPILER := XLA_FLAGS=--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 QUICK := unoptimized and not cpu
 

@@ -76,6 +76,11 @@ def features(name, p, x):
     return norm(p["norm"], z)
 
 
+def logits(name, p, x):
+    head = p["heads"]["logits"]
+    return features(name, p, x) @ head["kernel"] + head["bias"]
+
+
 @pytest.mark.parametrize("sparse", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SMALL)
 def test_stepping_equals_unrolling_equals_the_equations_and_nothing_reads_the_future(name, sparse):
@@ -92,9 +97,7 @@ def test_stepping_equals_unrolling_equals_the_equations_and_nothing_reads_the_fu
     first[[4, 6, 7], [0, 1, 1]] = True
 
     def expected(episodes):
-        head = variables["params"]["heads"]["logits"]
-        h = np.vstack([features(name, variables["params"], x) for x in episodes])
-        return h @ head["kernel"] + head["bias"]
+        return np.vstack([logits(name, variables["params"], x) for x in episodes])
 
     @jax.jit
     def run(indices):
@@ -136,8 +139,7 @@ def test_each_weights_gradient_matches_finite_differences_of_the_equations(name)
         return jnp.vdot(output.distribution.logits, weights)
 
     def expected():
-        h = features(name, params, (indices[:, 0, :, None] == np.arange(SIZE)).sum(1))
-        return np.vdot(h @ params["heads"]["logits"]["kernel"] + params["heads"]["logits"]["bias"], weights)
+        return np.vdot(logits(name, params, (indices[:, 0, :, None] == np.arange(SIZE)).sum(1)), weights)
 
     gradients = jax.tree.leaves(jax.jit(jax.grad(ours))(params))
     for leaf, gradient in zip(jax.tree.leaves(params), gradients, strict=True):
